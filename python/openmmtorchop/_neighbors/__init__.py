@@ -1,0 +1,8 @@
+"""Neighbor search as a torch operator: fixed shapes, no graph breaks, no wait for the GPU."""
+
+from .limits import check_count
+from .results import Neighbors, Pairs
+from .search import find_pairs, neighbor_list
+from .vectors import with_vectors
+
+__all__ = ["Neighbors", "Pairs", "check_count", "find_pairs", "neighbor_list", "with_vectors"]

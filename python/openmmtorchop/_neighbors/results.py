@@ -1,0 +1,42 @@
+"""The tuples that a neighbor search returns."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.utils._pytree import _register_namedtuple
+
+
+class Neighbors(NamedTuple):
+    """A list of ``P`` pairs sorted by first atom: the real ones, then padding.
+
+    Attributes:
+        edge_index: ``[2, P]`` int64, the atoms ``i`` and ``j`` of each pair. Padding has valid
+            indices.
+        vectors: ``[P, 3]``, ``positions[j] - positions[i] + shifts @ box``. Padding is a constant
+            vector as long as the cutoff.
+        shifts: ``[P, 3]``, whole numbers of box vectors, in the dtype of the positions.
+        mask: ``[P]`` bool, true for a real pair.
+        num_pairs: 0-d int64, the number of pairs within the cutoff. It exceeds ``P`` if the list
+            overflowed, and is negative if a GPU found the input invalid.
+    """
+
+    edge_index: Tensor
+    vectors: Tensor
+    shifts: Tensor
+    mask: Tensor
+    num_pairs: Tensor
+
+
+class Pairs(NamedTuple):
+    """The fields of `Neighbors` that carry no gradient."""
+
+    edge_index: Tensor
+    shifts: Tensor
+    mask: Tensor
+    num_pairs: Tensor
+
+
+# torch.export.save refuses a named tuple that has no serialized name. Saved programs hold these
+# names, so they must not change.
+_register_namedtuple(Neighbors, serialized_type_name="openmmtorchop.Neighbors")
+_register_namedtuple(Pairs, serialized_type_name="openmmtorchop.Pairs")

@@ -1,0 +1,66 @@
+"""The functions that models call."""
+
+import numbers
+
+import torch
+from torch import Tensor
+
+from . import operators
+from .limits import check_arguments
+from .results import Neighbors, Pairs
+from .vectors import with_vectors
+
+
+def neighbor_list(
+    positions: Tensor,
+    cutoff: float,
+    box: Tensor | None = None,
+    *,
+    max_pairs: int | None = None,
+    half: bool = False,
+) -> Neighbors:
+    """Find every pair of atoms closer than `cutoff`, periodic images included.
+
+    Args:
+        positions: ``[n, 3]``, float32 or float64. They need not be wrapped into the box.
+        cutoff: A positive number, in the unit of the positions.
+        box: ``[3, 3]`` with any three independent vectors as rows, or None for no periodicity.
+        max_pairs: The length of the result, reached by padding. With it, shapes are fixed and the
+            host never waits for the GPU, so the call can be captured in a CUDA graph. The caller
+            must then check that ``0 <= num_pairs <= max_pairs``.
+        half: List each pair once, with ``i <= j``, and not in both directions.
+
+    Returns:
+        The pairs sorted by first atom, with vectors differentiable in `positions` and `box`.
+
+    Raises:
+        ValueError: A position is not finite, or the box is singular or far smaller than the
+            cutoff. On CUDA with `max_pairs`, these give a negative ``num_pairs`` and NaN vectors.
+        MemoryError: The list is larger than the device's memory.
+    """
+    pairs = find_pairs(positions, cutoff, box, max_pairs=max_pairs, half=half)
+    return with_vectors(pairs, positions, float(cutoff), box)
+
+
+def find_pairs(
+    positions: Tensor,
+    cutoff: float,
+    box: Tensor | None = None,
+    *,
+    max_pairs: int | None = None,
+    half: bool = False,
+) -> Pairs:
+    """Do the search of `neighbor_list` and leave out the vectors."""
+    _check(positions, cutoff, box, max_pairs)
+    box = None if box is None else box.detach()
+    return Pairs(*operators.find_pairs(positions.detach(), float(cutoff), box, max_pairs, half))
+
+
+def _check(positions: Tensor, cutoff: object, box: Tensor | None, max_pairs: object) -> None:
+    if not isinstance(cutoff, (numbers.Real, torch.SymFloat)):
+        raise TypeError(
+            f"cutoff must be a Python number in the unit of the positions, got {cutoff!r}."
+        )
+    if max_pairs is not None and not isinstance(max_pairs, (numbers.Integral, torch.SymInt)):
+        raise TypeError(f"max_pairs must be an integer or None, got {max_pairs!r}.")
+    check_arguments(positions, cutoff, box, max_pairs)  # type: ignore[arg-type]
