@@ -1,0 +1,92 @@
+"""`register_ani`: from a torchani model to a registered operator."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from openmm.app import Topology
+
+from openmmtorchop._registry import register
+
+from .._elements import atomic_numbers_of, check_elements
+from .._makers import NoFastPath, Switch, accept_eager
+from .conversion import convert
+from .loading import load_model
+from .potential import TorchaniPotential
+
+
+def register_ani(
+    name: str,
+    model: Any,
+    atomic_numbers: Topology | Iterable[int],
+    *,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | None = None,
+    compile: Switch = "auto",
+    cuda_graph: Switch = "auto",
+    replace: bool = False,
+) -> str:
+    """Register an ANI potential for a fixed list of atoms, and return the operator's name.
+
+    Args:
+        name: The operator's name, as for `register`.
+        model: A torchani model, a name in `torchani.models` such as `"ANI2x"`, or the path of a
+            file from `torch.save`. Loading a file runs code from it. The weights are copied.
+        atomic_numbers: One for each particle that the force acts on, or a Topology.
+        dtype: `torch.float32` or `torch.float64`. The default is that of the model's weights.
+        device, compile, cuda_graph, replace: As for `register`.
+
+    An ensemble has the extra output `energy_std`, the standard deviation of its members'
+    energies in kJ/mol. A model that is not built like ANI-1x, ANI-1ccx and ANI-2x runs eagerly
+    through torchani with a warning, or raises ValueError if `compile` or `cuda_graph` is True.
+    """
+    numbers = atomic_numbers_of(atomic_numbers)
+    model = load_model(model)
+    check_elements(numbers, model.atomic_numbers.tolist(), "ANI")
+    if dtype is None:
+        dtype = next(model.parameters()).dtype
+    if dtype not in (torch.float32, torch.float64):
+        raise ValueError(f"dtype is {dtype!r}. Pass dtype=torch.float32 or dtype=torch.float64.")
+
+    module: torch.nn.Module
+    try:
+        module = convert(model, numbers, dtype)
+        cutoff = model.aev_computer.radial.cutoff
+    except NoFastPath as reason:
+        accept_eager(name, reason, compile, cuda_graph)
+        module = TorchaniPotential(_without_self_energies(model).to(dtype), numbers)
+        cutoff, compile, cuda_graph = None, False, False
+
+    return register(
+        name,
+        module,
+        length_unit="angstrom",
+        energy_unit="hartree",
+        cutoff=cutoff,
+        energy_offset=_self_energy(model, numbers),
+        dtype=dtype,
+        device=device,
+        compile=compile,
+        cuda_graph=cuda_graph,
+        replace=replace,
+    )
+
+
+def _self_energy(model: Any, numbers: list[int]) -> float:
+    shifter = model.energy_shifter
+    if not shifter._enabled:
+        return 0.0
+    energy = dict(zip(model.atomic_numbers.tolist(), shifter.self_energies.tolist(), strict=True))
+    return math.fsum(energy[number] for number in numbers)
+
+
+def _without_self_energies(model: Any) -> Any:
+    """Return a copy that takes atomic numbers and leaves the self energies to `energy_offset`."""
+    model = copy.deepcopy(model).requires_grad_(False)
+    model.energy_shifter.self_energies.zero_()
+    model.periodic_table_index = True
+    return model

@@ -1,0 +1,157 @@
+"""Triton kernels for one layer of every element's and every member's network at once.
+
+Values are `[members, atoms, width]` with the atoms sorted by element. A program computes one tile
+of atoms, all of one element, by columns. Grid: tile of atoms, tile of columns, member.
+"""
+
+# mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
+
+import triton
+import triton.language as tl
+
+from . import inputs
+
+CELU_ALPHA = tl.constexpr(inputs.CELU_ALPHA)
+
+
+@triton.jit
+def _locate(counts, ELEMENTS: tl.constexpr, TILE_ATOMS: tl.constexpr):
+    """Return this program's network, its first atom and its element's last atom + 1."""
+    tile = tl.program_id(0)
+    element = tile * 0
+    first = element
+    end = element
+    passed = element
+    for candidate in tl.static_range(ELEMENTS):
+        count = tl.load(counts + candidate).to(tl.int32)
+        element = tl.where(tile >= 0, candidate, element)
+        first = tl.where(tile >= 0, passed + tile * TILE_ATOMS, first)
+        end = tl.where(tile >= 0, passed + count, end)
+        tile -= (count + TILE_ATOMS - 1) // TILE_ATOMS
+        passed += count
+    return element * tl.num_programs(2) + tl.program_id(2), first, end
+
+
+@triton.jit
+def _product(
+    left,
+    right,
+    rows,
+    row_valid,
+    columns,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    TILE_INPUTS: tl.constexpr,
+):
+    """Return a tile of `left[:, INPUTS] @ right[INPUTS, OUTPUTS]` in full precision."""
+    inner = tl.arange(0, TILE_INPUTS)
+    left += rows * INPUTS + inner[None, :]
+    right += inner[:, None] * OUTPUTS + columns
+    total = tl.zeros([rows.shape[0], columns.shape[1]], left.dtype.element_ty)
+    for done in range(0, INPUTS, TILE_INPUTS):
+        inside = done + inner < INPUTS
+        a = tl.load(left + done, row_valid & inside[None, :], other=0.0)
+        b = tl.load(right + done * OUTPUTS, inside[:, None] & (columns < OUTPUTS), other=0.0)
+        total = tl.dot(a, b, total, input_precision="ieee", out_dtype=total.dtype)
+    return total
+
+
+@triton.jit
+def _celu_slope(activation):
+    return tl.where(activation > 0, 1.0, activation * (1.0 / CELU_ALPHA) + 1.0)
+
+
+@triton.jit(do_not_specialize=["num_atoms"])
+def forward_layer(
+    values,
+    weights,
+    biases,
+    output_weights,
+    output_biases,
+    counts,
+    num_atoms,
+    result,
+    energies,
+    ELEMENTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    FIRST: tl.constexpr,
+    LAST: tl.constexpr,
+    TILE_ATOMS: tl.constexpr,
+    TILE_OUTPUTS: tl.constexpr,
+    TILE_INPUTS: tl.constexpr,
+):
+    """Write a hidden layer's activations. The members share the `values` of the first layer.
+
+    The last hidden layer also applies the output layer and turns round: it writes this tile's part
+    of the energy, and in `result` the mean energy's gradient by the layer's own linear outputs.
+    """
+    network, first, end = _locate(counts, ELEMENTS, TILE_ATOMS)
+    member = tl.program_id(2).to(tl.int64)
+    energy = tl.zeros([], tl.float64)
+    if first < end:
+        atoms = first + tl.arange(0, TILE_ATOMS)[:, None].to(tl.int64)
+        rows = member * num_atoms + atoms
+        columns = tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)[None, :]
+        valid = (atoms < end) & (columns < OUTPUTS)
+        bias = tl.load(biases + network * OUTPUTS + columns, columns < OUTPUTS, other=0.0)
+        linear = bias + _product(
+            values,
+            weights + network * (INPUTS * OUTPUTS),
+            atoms if FIRST else rows,
+            atoms < end,
+            columns,
+            INPUTS,
+            OUTPUTS,
+            TILE_INPUTS,
+        )
+        decay = tl.exp(tl.minimum(linear, 0.0) * (1.0 / CELU_ALPHA))
+        # A NaN takes the second branch, so it reaches the energy.
+        output = tl.where(linear <= 0, (decay - 1.0) * CELU_ALPHA, linear)
+        if LAST:
+            weight = tl.load(output_weights + network * OUTPUTS + columns, valid, other=0.0)
+            constant = tl.where(valid & (columns == 0), tl.load(output_biases + network), 0.0)
+            energy = tl.sum(tl.sum(output * weight + constant, 1).to(tl.float64))
+            output = weight * decay / tl.num_programs(2)
+        tl.store(result + rows * OUTPUTS + columns, output, valid)
+    if LAST:
+        tile = (member * tl.num_programs(1) + tl.program_id(1)) * tl.num_programs(0)
+        tl.store(energies + tile + tl.program_id(0), energy)
+
+
+@triton.jit(do_not_specialize=["num_atoms"])
+def backward_layer(
+    gradient,
+    transposed_weights,
+    activations,
+    counts,
+    num_atoms,
+    result,
+    ELEMENTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    FIRST: tl.constexpr,
+    TILE_ATOMS: tl.constexpr,
+    TILE_OUTPUTS: tl.constexpr,
+    TILE_INPUTS: tl.constexpr,
+):
+    """Carry the gradient back through a layer and, unless it is the first, the CELU before it."""
+    network, first, end = _locate(counts, ELEMENTS, TILE_ATOMS)
+    if first < end:
+        atoms = first + tl.arange(0, TILE_ATOMS)[:, None].to(tl.int64)
+        rows = tl.program_id(2).to(tl.int64) * num_atoms + atoms
+        columns = tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)[None, :]
+        valid = (atoms < end) & (columns < OUTPUTS)
+        output = _product(
+            gradient,
+            transposed_weights + network * (INPUTS * OUTPUTS),
+            rows,
+            atoms < end,
+            columns,
+            INPUTS,
+            OUTPUTS,
+            TILE_INPUTS,
+        )
+        if not FIRST:
+            output *= _celu_slope(tl.load(activations + rows * OUTPUTS + columns, valid, other=0.0))
+        tl.store(result + rows * OUTPUTS + columns, output, valid)
