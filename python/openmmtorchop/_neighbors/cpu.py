@@ -1,67 +1,60 @@
-"""The search on the host, through vesin."""
+"""The search on the host."""
 
 import os
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from . import limits
+from .host_grid import Floats, HostGrid, Integers
 from .results import Pairs
+from .validation import check_values
 
-Array = NDArray[np.float64]
-
-# vesin's arrays, our copies of them and the vectors are all alive at the peak.
+# The search's own arrays, the copies of them and the vectors are all alive at the peak.
 _BYTES_PER_PAIR = 128
+# vesin stores every cell, and widens the cells when there would be too many. Its time is then
+# quadratic in the size of a cluster, so a grid larger than this takes the sparse search.
+_MAX_CELLS_FOR_VESIN = 400_000
+# Below this size a quadratic search costs less than the sparse one.
+_MIN_ATOMS_FOR_SPARSE = 2000
 
 
 def search(
     positions: Tensor, cutoff: float, box: Tensor | None, max_pairs: int | None, half: bool
 ) -> Pairs:
     """Find the pairs in float64, and return them on the CPU."""
-    import vesin
-
-    points = positions.cpu().double().numpy()
-    cell = None if box is None else box.cpu().double().numpy()
-    check_values(points, cutoff, cell)
+    check_values(positions, cutoff, box)
     _check_memory(max_pairs or 0)
-    if len(points) == 0:
-        return _padded(np.empty((0, 2)), np.empty((0, 3)), positions, max_pairs)
-    calculator = vesin.NeighborList(
-        cutoff=cutoff, full_list=not half, sorted=True, n_threads=torch.get_num_threads()
-    )
-    indices, shifts = calculator.compute(
-        points, np.zeros((3, 3)) if cell is None else cell, cell is not None, "PS", copy=False
-    )
+    indices, shifts = np.empty((0, 2), np.int64), np.empty((0, 3), np.int64)
+    if len(positions) > 0:
+        lattice = None if box is None else box.cpu().double().numpy()
+        indices, shifts = _full_list(positions.cpu().double().numpy(), cutoff, lattice)
+    if half:
+        # vesin's own half list picks directions by another rule than the kernels.
+        i, j = indices.T
+        forward = (i < j) | ((i == j) & (np.sign(shifts) @ (4, 2, 1) > 0))
+        indices, shifts = indices[forward], shifts[forward]
     return _padded(indices, shifts, positions, max_pairs)
 
 
-def check_values(points: Array, cutoff: float, cell: Array | None) -> None:
-    """Raise for the input to which the kernels answer with a negative count."""
-    if cell is not None:
-        with np.errstate(all="ignore"):
-            volume = abs(np.linalg.det(cell))
-            edges = np.linalg.norm(cell, axis=1).prod()
-        if not limits.MIN_RELATIVE_VOLUME * edges < volume < np.inf:
-            raise limits.invalid_input(limits.BAD_BOX, f"The box is {cell.tolist()}.")
-        inverse = np.linalg.inv(cell)
-        spans = 2 * cutoff * np.linalg.norm(inverse, axis=0)
-        if (
-            np.floor(spans + 1).prod() > limits.MAX_IMAGES
-            or len(points) ** 2 * spans.prod() > limits.MAX_CANDIDATES
-        ):
-            detail = f"The cutoff is {cutoff} and the box of {len(points)} atoms {cell.tolist()}."
-            raise limits.invalid_input(limits.TOO_MANY_IMAGES, detail)
-    _check_atoms(np.isfinite(points), points, limits.BAD_POSITIONS)
-    if cell is not None:
-        _check_atoms(abs(points @ inverse) <= limits.MAX_WRAPS, points, limits.TOO_FAR)
+def _full_list(points: Floats, cutoff: float, box: Floats | None) -> tuple[Integers, Integers]:
+    import vesin
 
-
-def _check_atoms(valid: NDArray[np.bool_], points: Array, code: int) -> None:
-    if not valid.all():
-        atom = valid.all(axis=1).argmin()
-        raise limits.invalid_input(code, f"Atom {atom} is at {points[atom].tolist()}.")
+    grid = HostGrid(points, cutoff, box)
+    pairs, candidates = grid.estimate()
+    _check_memory(pairs)
+    if candidates > limits.MAX_CANDIDATES:
+        raise limits.invalid_input(limits.TOO_MANY_PAIRS, f"The cutoff is {cutoff}.")
+    if len(points) >= _MIN_ATOMS_FOR_SPARSE and grid.num_cells > _MAX_CELLS_FOR_VESIN:
+        return grid.search()
+    calculator = vesin.NeighborList(
+        cutoff=cutoff, full_list=True, sorted=True, n_threads=torch.get_num_threads()
+    )
+    indices, shifts = calculator.compute(
+        points, np.zeros((3, 3)) if box is None else box, box is not None, "PS"
+    )
+    return indices, shifts
 
 
 def _check_memory(pairs: float) -> None:
@@ -69,9 +62,7 @@ def _check_memory(pairs: float) -> None:
     limits.check_memory(pairs, _BYTES_PER_PAIR, memory, torch.device("cpu"))
 
 
-def _padded(
-    indices: NDArray[np.generic], shifts: NDArray[np.generic], like: Tensor, max_pairs: int | None
-) -> Pairs:
+def _padded(indices: Integers, shifts: Integers, positions: Tensor, max_pairs: int | None) -> Pairs:
     """Copy the pairs into a list of length `max_pairs`."""
     count = len(indices)
     length = count if max_pairs is None else max_pairs
@@ -79,8 +70,9 @@ def _padded(
     slots = np.arange(length)
     edge_index = np.empty((2, length), dtype=np.int64)
     edge_index[:, :kept] = indices[:kept].T
-    edge_index[:, kept:] = (slots[kept:] + np.array([[0], [1]])) % max(len(like), 1)
-    all_shifts = torch.zeros((length, 3), dtype=like.dtype, device="cpu")
+    # Padding is spread over the atoms so that a model's scatter-adds do not queue on one of them.
+    edge_index[:, kept:] = (slots[kept:] + np.array([[0], [1]])) % max(len(positions), 1)
+    all_shifts = torch.zeros((length, 3), dtype=positions.dtype, device="cpu")
     all_shifts.numpy()[:kept] = shifts[:kept]
     return Pairs(
         torch.from_numpy(edge_index),

@@ -1,28 +1,35 @@
 """What a search refuses, and the negative counts by which a GPU reports it."""
 
-import math
-
 import torch
-from torch import Tensor
 
 # Where several apply, the lowest code is reported.
-TOO_FAR = -1
-BAD_POSITIONS = -2
-TOO_MANY_IMAGES = -3
-BAD_BOX = -4
+TOO_MANY_PAIRS = -1
+TOO_FAR = -2
+BAD_POSITIONS = -3
+TOO_MANY_IMAGES = -4
+BAD_BOX = -5
 
 # A box is singular below this ratio of its volume to the product of its edge lengths.
 MIN_RELATIVE_VOLUME = 1e-12
 # These two bound the time of a search: the images of one atom that can be within the cutoff of
-# another, and the pairs to test if the atoms fill the box evenly.
+# another, and the pairs to test among the atoms of one cell and their images.
 MAX_IMAGES = 2**17
-MAX_CANDIDATES = 2**36
-# Box lengths from the origin to an atom. The cell list holds a shift in 21 bits.
-MAX_WRAPS = 2**18
+MAX_CANDIDATES = 2**33
+# Box lengths from the origin to an atom. Up to here float32 holds every shift exactly.
+MAX_WRAPS = 2**22
 # Indices are 32 bits wide inside the kernels.
 MAX_ATOMS = 2**28
+# Cells along one axis. Without a box, the grid has this many, centered on the origin.
+MAX_CELLS = 2**29
+# Cells are wider than the cutoff by this factor, so that rounding cannot hide a pair.
+CELL_MARGIN = 1.0001
 
 _PROBLEMS = {
+    TOO_MANY_PAIRS: (
+        "so many atoms or images lie within one cutoff that the list cannot fit in memory. Check "
+        "that the cutoff is in the unit of the positions and that the atoms do not coincide, and "
+        "reduce a box that is strongly skewed"
+    ),
     TOO_FAR: (
         f"an atom is more than {MAX_WRAPS} box lengths from the origin. Check that the simulation "
         "has not blown up, and that the positions and the box are in the same unit"
@@ -61,33 +68,4 @@ def check_memory(pairs: float, bytes_per_pair: int, memory: int, device: torch.d
             f"A neighbor list of {pairs:.3g} pairs needs {pairs * bytes_per_pair / 2**30:.3g} GiB, "
             f"but {device} has {memory / 2**30:.3g} GiB. Lower the cutoff or max_pairs, and check "
             "that the cutoff is in the unit of the positions and that the atoms do not coincide."
-        )
-
-
-def check_arguments(
-    positions: Tensor, cutoff: float, box: Tensor | None, max_pairs: int | None
-) -> None:
-    """Check all that is known without reading a tensor's values."""
-    if not isinstance(positions, Tensor):
-        raise TypeError(f"positions must be a torch.Tensor, got {type(positions).__name__}.")
-    if positions.dtype not in (torch.float32, torch.float64):
-        raise TypeError(f"positions must be float32 or float64, got {positions.dtype}.")
-    if positions.ndim != 2 or positions.shape[1] != 3:
-        raise ValueError(f"positions must have shape (n, 3), got {tuple(positions.shape)}.")
-    if not 0 < cutoff < math.inf:
-        raise ValueError(f"cutoff must be positive and finite, got {cutoff}.")
-    if max_pairs is not None and max_pairs < 0:
-        raise ValueError(f"max_pairs must be None or at least 0, got {max_pairs}.")
-    if box is None:
-        return
-    if not isinstance(box, Tensor):
-        raise TypeError(f"box must be a torch.Tensor or None, got {type(box).__name__}.")
-    if box.shape != (3, 3):
-        raise ValueError(
-            f"box must have shape (3, 3), with the vectors as rows, got {tuple(box.shape)}."
-        )
-    if box.device != positions.device:
-        raise ValueError(
-            f"box is on {box.device} but positions are on {positions.device}. "
-            "Move them to one device."
         )

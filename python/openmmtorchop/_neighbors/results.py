@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.utils._pytree import _register_namedtuple
 
@@ -34,6 +35,21 @@ class Pairs(NamedTuple):
     shifts: Tensor
     mask: Tensor
     num_pairs: Tensor
+
+
+def allocate(positions: Tensor, length: int | torch.SymInt, vectors: bool = True) -> Neighbors:
+    """Make an unwritten list like `positions`, with or without room for `vectors`."""
+    return Neighbors(
+        positions.new_empty((2, length), dtype=torch.int64),
+        positions.new_empty((length if vectors else 0, 3)),
+        positions.new_empty((length, 3)),
+        positions.new_empty((length,), dtype=torch.bool),
+        positions.new_empty((), dtype=torch.int64),
+    )
+
+
+def without_vectors(neighbors: Neighbors) -> Pairs:
+    return Pairs(neighbors.edge_index, neighbors.shifts, neighbors.mask, neighbors.num_pairs)
 
 
 # torch.export.save refuses a named tuple that has no serialized name. Saved programs hold these

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from . import operators
-from .limits import check_arguments
 from .results import Neighbors, Pairs
+from .validation import check_arguments
 from .vectors import with_vectors
 
 
@@ -38,6 +38,16 @@ def neighbor_list(
             cutoff. On CUDA with `max_pairs`, these give a negative ``num_pairs`` and NaN vectors.
         MemoryError: The list is larger than the device's memory.
     """
+    _check(positions, cutoff, box, max_pairs)
+    # A compiler fuses the plain operations of with_vectors into the model, and transforms need
+    # them. Run one by one on a GPU, they would take longer than the search.
+    if positions.is_cuda and not (
+        torch.compiler.is_compiling() or _transformed(positions) or _transformed(box)
+    ):
+        vectors, edge_index, *rest = operators.neighbor_list(
+            positions, float(cutoff), box, max_pairs, half
+        )
+        return Neighbors(edge_index, vectors, *rest)
     pairs = find_pairs(positions, cutoff, box, max_pairs=max_pairs, half=half)
     return with_vectors(pairs, positions, float(cutoff), box)
 
@@ -64,3 +74,11 @@ def _check(positions: Tensor, cutoff: object, box: Tensor | None, max_pairs: obj
     if max_pairs is not None and not isinstance(max_pairs, (numbers.Integral, torch.SymInt)):
         raise TypeError(f"max_pairs must be an integer or None, got {max_pairs!r}.")
     check_arguments(positions, cutoff, box, max_pairs)  # type: ignore[arg-type]
+
+
+def _transformed(tensor: Tensor | None) -> bool:
+    """Tell whether torch.func or forward-mode autograd is following `tensor`."""
+    return tensor is not None and (
+        torch.func.debug_unwrap(tensor) is not tensor
+        or torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+    )

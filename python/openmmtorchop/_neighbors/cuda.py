@@ -1,0 +1,75 @@
+"""The search on CUDA: choose the algorithm, size the list, and run the kernels."""
+
+import importlib.util
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from . import limits
+from .results import Neighbors, allocate
+from .validation import check_values
+
+if TYPE_CHECKING:
+    from .kernels import Tile
+
+# Where the two algorithms take the same time in benchmarks/neighbors.py.
+MAX_ATOMS_FOR_ALL_PAIRS = 3000
+
+
+def search(
+    positions: Tensor,
+    cutoff: float,
+    box: Tensor | None,
+    max_pairs: int | None,
+    half: bool,
+    vectors: bool,
+) -> Neighbors:
+    """Find the pairs of at least one atom. The result has no vectors unless `vectors` is set."""
+    if importlib.util.find_spec("triton") is None:
+        raise ImportError(
+            "A neighbor list on CUDA needs Triton, which is not installed. Install the version "
+            "that your build of torch requires, or move the positions to the CPU."
+        )
+    if len(positions) > limits.MAX_ATOMS:
+        raise ValueError(
+            f"A neighbor list on CUDA takes at most {limits.MAX_ATOMS} atoms, got {len(positions)}."
+        )
+    with torch.cuda.device(positions.device):
+        if max_pairs is None and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "A neighbor list cannot be captured in a CUDA graph with max_pairs=None, because "
+                "its length depends on the positions. Pass max_pairs."
+            )
+        cells = len(positions) > MAX_ATOMS_FOR_ALL_PAIRS
+        return run_kernels(positions, cutoff, box, max_pairs, half, vectors, cells)
+
+
+def run_kernels(
+    positions: Tensor,
+    cutoff: float,
+    box: Tensor | None,
+    max_pairs: int | None,
+    half: bool,
+    vectors: bool,
+    cells: bool,
+    tile: "Tile | None" = None,
+) -> Neighbors:
+    """Run the cell list or the all-pairs search. Triton's interpreter lets this run on a CPU."""
+    from .kernels import AllPairs, CellList
+
+    positions = positions.contiguous()
+    box = None if box is None else box.contiguous()
+    algorithm = (CellList if cells else AllPairs)(positions, cutoff, box, half, tile)
+    length = algorithm.count() if max_pairs is None else max_pairs
+    if length < 0:
+        # The host repeats the check to name the offending value.
+        check_values(positions, cutoff, box)
+        limits.check_count(length)
+    if positions.is_cuda:
+        memory = torch.cuda.get_device_properties(positions.device).total_memory
+        bytes_per_pair = 17 + (6 if vectors else 3) * positions.element_size()
+        limits.check_memory(length, bytes_per_pair, memory, positions.device)
+    out = allocate(positions, length, vectors)
+    algorithm.fill(out)
+    return out

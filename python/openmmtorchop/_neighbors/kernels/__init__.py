@@ -1,0 +1,13 @@
+"""The search on a GPU, in Triton. Importing this package imports Triton.
+
+Both algorithms search twice: once to count each atom's pairs, and once to write them at the
+offsets that the counts give. That sorts the list and makes its order independent of scheduling.
+The two passes are one compiled kernel with a run-time switch, so they cannot round differently and
+disagree about a pair. Only the dtype and the presence of a box select another compiled kernel.
+"""
+
+from .all_pairs import AllPairs
+from .cell_list import CellList
+from .launching import Tile
+
+__all__ = ["AllPairs", "CellList", "Tile"]

@@ -1,0 +1,27 @@
+"""How the kernels are compiled, and the arguments that they share."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+# Without fused multiply-adds, which the compiler may place differently in each copy of a loop, a
+# distance has the same bits in both passes and in both directions.
+OPTIONS = {"enable_fp_fusion": False}
+
+
+class Tile(NamedTuple):
+    """The atoms that one program serves, and the candidates that it tests for each at a time."""
+
+    rows: int
+    columns: int
+    warps: int = 1
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """Like `triton.jit`, but no size, switch or alignment causes another compilation."""
+    parameters = inspect.signature(function).parameters.values()
+    names = [p.name for p in parameters if p.annotation is not tl.constexpr]
+    return triton.jit(function, do_not_specialize=names)

@@ -1,0 +1,44 @@
+"""Writing pairs and padding from inside a kernel.
+
+`out` is the tuple ``(edge_index, vectors, shifts, mask, length, keep_vectors)``.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def store_pairs(
+    out: tl.tuple,
+    slot: tl.tensor,
+    valid: tl.tensor,
+    i: tl.tensor,
+    j: tl.tensor,
+    vector: tl.tuple,
+    shift: tl.tuple,
+) -> None:
+    edge_index, vectors, shifts, _, length, keep_vectors = out
+    tl.store(edge_index + slot, i.to(tl.int64), valid)
+    tl.store(edge_index + length + slot, j.to(tl.int64), valid)
+    for axis in tl.static_range(3):
+        tl.store(shifts + 3 * slot + axis, shift[axis], valid)
+    if keep_vectors:
+        for axis in tl.static_range(3):
+            tl.store(vectors + 3 * slot + axis, vector[axis], valid)
+
+
+@triton.jit
+def finish_slots(
+    out: tl.tuple, slot: tl.tensor, total: tl.tensor, n: tl.tensor, padding: tl.tensor
+) -> None:
+    """Write the mask at `slot`, and padding where `slot` is past the `total` pairs found."""
+    _, vectors, _, mask, length, _ = out
+    tl.store(mask + slot, slot < total, slot < length)
+    if tl.max(slot) >= total:
+        dtype: tl.constexpr = vectors.dtype.element_ty
+        i = (slot % n).to(tl.int32)
+        j = tl.where(i + 1 == n, 0, i + 1)
+        zero = tl.zeros(slot.shape, dtype)
+        blank = zero + tl.where(total < 0, float("nan"), 0.0).to(dtype)
+        vector = blank + tl.full((), padding, tl.float64).to(dtype), blank, blank
+        store_pairs(out, slot, (slot >= total) & (slot < length), i, j, vector, (zero, zero, zero))

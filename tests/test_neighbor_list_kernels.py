@@ -1,0 +1,55 @@
+"""The neighbor kernels compile for a GPU. No GPU is needed: a stand-in driver names the target."""
+
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from openmmtorchop._neighbors.cuda import run_kernels
+
+
+class Hopper:
+    def get_current_target(self):
+        return GPUTarget("cuda", 90, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def compile_searches(searches):
+    """Return, for each search, the hashes of the machine code that it would launch."""
+    triton.runtime.driver.set_active(Hopper())
+    launch = triton.JITFunction.run
+    hashes = []
+
+    def compile_only(self, *args, **kwargs):
+        hashes[-1].add(launch(self, *args, **{**kwargs, "warmup": True}).hash)
+
+    triton.JITFunction.run = compile_only
+    for atoms, cutoff, periodic, max_pairs, switch, dtype in searches:
+        hashes.append(set())
+        # The slice moves the data off the alignment that Triton would specialize on.
+        positions = torch.zeros(atoms + 1, 3, dtype=dtype)[int(switch) :]
+        box = torch.eye(3, dtype=dtype) if periodic else None
+        for cells in (False, True):
+            run_kernels(positions, cutoff, box, max_pairs, switch, switch, cells)
+    return hashes
+
+
+def test_kernels_compile_once_whatever_the_sizes_cutoff_and_switches(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    searches = [
+        (15, 2.0, True, 1024, False, torch.float32),
+        (1, 1.0, True, 1, True, torch.float32),
+        (5000, 0.37, True, 0, True, torch.float32),
+        (15, 2.0, False, 1024, False, torch.float64),
+    ]
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        hashes = pool.submit(compile_searches, searches).result()
+    assert [len(kernels) for kernels in hashes] == [6] * 4
+    assert hashes[0] == hashes[1] == hashes[2] != hashes[3]
