@@ -30,7 +30,7 @@ class HostGrid:
             self._size = self._cells.max(axis=0) + 2
             self._steps = np.ones(3, dtype=np.int64)
             self._wraps = np.zeros_like(cells)
-            self._cell_volume = width**3
+            self._cubes_per_cell = 1.0
         else:
             inverse = np.linalg.inv(box)
             reach = width * np.linalg.norm(inverse, axis=0)
@@ -40,7 +40,7 @@ class HostGrid:
             self._wraps, self._cells = np.divmod(
                 np.floor(fractional * self._size).astype(np.int64), self._size
             )
-            self._cell_volume = abs(np.linalg.det(box)) / self.num_cells
+            self._cubes_per_cell = abs(np.linalg.det(box / cutoff)) / self.num_cells
 
     @property
     def num_cells(self) -> int:
@@ -52,7 +52,8 @@ class HostGrid:
         needs among its own atoms and their images.
         """
         occupancy = np.unique(_keys(self._cells), return_counts=True)[1].astype(float)
-        share = 4 / 3 * math.pi * self._cutoff**3 / self._cell_volume
+        # The sphere of the cutoff, in cells.
+        share = 4 / 3 * math.pi / self._cubes_per_cell
         images = math.prod((2 * self._steps - 1).tolist())
         pairs = (occupancy**2).sum() * min(share, images)
         return float(pairs), float(occupancy.max() ** 2 * images)
