@@ -26,6 +26,14 @@ def atomic_numbers_of(atomic_numbers_or_topology: Topology | Iterable[Any]) -> l
     return numbers
 
 
+def atomic_numbers_in(topology: Topology, particles: Iterable[int] | None) -> list[int]:
+    """Return the atomic numbers of some atoms of a Topology, or of all of them."""
+    if particles is None:
+        return atomic_numbers_of(topology)
+    atoms = list(topology.atoms())
+    return atomic_numbers_of([_number_of_atom(atoms[index]) for index in particles])
+
+
 def check_elements(numbers: Iterable[int], supported: Collection[int], model: str) -> None:
     """Raise ValueError if `numbers` holds an element that is not in `supported`."""
     unknown = sorted(set(numbers) - set(supported))
@@ -34,6 +42,15 @@ def check_elements(numbers: Iterable[int], supported: Collection[int], model: st
             f"This {model} model does not support {_symbols(unknown)}. It supports "
             f"{_symbols(sorted(supported))}. Use another model, or leave those atoms to a force "
             "field with TorchOpForce.setParticles()."
+        )
+
+
+def check_count(particles: int, atoms: int) -> None:
+    """Raise ValueError unless a force hands a model as many particles as it was made for."""
+    if particles != atoms:
+        raise ValueError(
+            f"The model was registered for {atoms} atoms, but the force acts on {particles} "
+            "particles. Select the model's atoms with TorchOpForce.setParticles()."
         )
 
 

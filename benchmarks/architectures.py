@@ -1,0 +1,182 @@
+"""The makers' architectures, built by the makers' code, with seeded random weights.
+
+They cost what the trained models cost and have the same terms, but predict no chemistry.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+ELEMENTS = [1, 6, 7, 8, 9, 15, 16, 17, 35, 53]
+# Of the size of real self energies, in eV, so that summing them in float32 shows.
+SELF_ENERGIES = {number: -13.6123 * number**2.4 for number in ELEMENTS}
+
+
+@contextlib.contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        yield
+
+
+def _aimnet2_config(small: bool, open_shell: bool) -> dict[str, Any]:
+    import yaml
+
+    config: dict[str, Any] = yaml.safe_load(
+        (resources.files("aimnet") / "models" / "aimnet2.yaml").read_text()
+    )
+    config["kwargs"]["num_charge_channels"] = 2 if open_shell else 1
+    if small:
+        config["kwargs"].update(nfeature=4, ncomb_v=3, hidden=[[24], [24], [24]], aim_size=16)
+        config["kwargs"]["outputs"]["energy_mlp"]["kwargs"].update(n_in=16)
+    return config
+
+
+def _build_aimnet2(config: dict[str, Any], seed: int) -> Any:
+    from aimnet.config import build_module
+
+    with _seeded(seed):
+        model = build_module(config)
+    # The makers' initial embedding is an expanded view, and their checkpoints hold a full one.
+    model.afv.weight.data = model.afv.weight.data.contiguous()
+    shifts = model.outputs["atomic_shift"].shifts.double()
+    for number, energy in SELF_ENERGIES.items():
+        shifts.weight.data[number] = energy
+    return model.eval().requires_grad_(False)
+
+
+def aimnet2(*, small: bool = False, open_shell: bool = False, seed: int = 0) -> Any:
+    """Return the makers' default AIMNet2: the network and its Coulomb term, without D3."""
+    return _build_aimnet2(_aimnet2_config(small, open_shell), seed)
+
+
+def save_aimnet2(
+    path: Path,
+    *,
+    small: bool = False,
+    open_shell: bool = False,
+    dispersion: bool = True,
+    envelope: str = "exp",
+    seed: int = 0,
+) -> str:
+    """Write a checkpoint laid out like the released ones: the calculator adds Coulomb and D3."""
+    import yaml
+
+    config = _aimnet2_config(small, open_shell)
+    outputs = config["kwargs"]["outputs"]
+    del outputs["lrcoulomb"]
+    outputs["srcoulomb"] = {
+        "class": "aimnet.modules.SRCoulomb",
+        "kwargs": {"rc": 4.6, "key_in": "charges", "key_out": "energy", "envelope": envelope},
+    }
+    checkpoint = {
+        "format_version": 2,
+        "model_yaml": yaml.safe_dump(config, sort_keys=False),
+        "cutoff": 5.0,
+        "needs_coulomb": True,
+        "needs_dispersion": dispersion,
+        "coulomb_mode": "sr_embedded",
+        "coulomb_sr_rc": 4.6,
+        "coulomb_sr_envelope": envelope,
+        "d3_params": {"s6": 1.0, "s8": 0.3908, "a1": 0.566, "a2": 3.128} if dispersion else None,
+        "has_embedded_lr": True,
+        "implemented_species": ELEMENTS,
+        "state_dict": _build_aimnet2(config, seed).state_dict(),
+    }
+    torch.save(checkpoint, path)
+    return str(path)
+
+
+def _torchmdnet_arguments(small: bool, changes: dict[str, Any]) -> dict[str, Any]:
+    arguments = {
+        "model": "tensornet",
+        "output_model": "Scalar",
+        "embedding_dimension": 8 if small else 128,
+        "num_layers": 2,
+        "num_rbf": 8 if small else 32,
+        "rbf_type": "expnorm",
+        "trainable_rbf": False,
+        "activation": "silu",
+        "cutoff_lower": 0.0,
+        "cutoff_upper": 5.0,
+        "max_z": 64,
+        "max_num_neighbors": 64,
+        "equivariance_invariance_group": "O(3)",
+        "prior_model": None,
+        "atom_filter": -1,
+        "reduce_op": "sum",
+        "derivative": False,
+        "precision": 32,
+        "static_shapes": False,
+        "remove_ref_energy": False,
+    }
+    if changes.get("model") == "tensornet2":
+        arguments.update(
+            output_model="ScalarPlusWeightedCoulomb",
+            q_dim=4,
+            q_weights=[1.0, 2.0, 3.0],
+            coulomb_cutoff=None,
+        )
+    return arguments | changes
+
+
+def tensornet(*, small: bool = False, seed: int = 0, **changes: Any) -> Any:
+    """Return TensorNet with 2 layers, 128 wide. `model="tensornet2"` gives AceFF 2.0's kind."""
+    from torchmdnet.models.model import create_model
+
+    with _seeded(seed):
+        model = create_model(_torchmdnet_arguments(small, changes))
+    for prior in model.prior_model or []:
+        if hasattr(prior, "atomref"):
+            for number, energy in SELF_ENERGIES.items():
+                prior.atomref.weight.data[number] = energy
+    return model.eval().requires_grad_(False)
+
+
+def save_tensornet(path: Path, *, small: bool = False, seed: int = 0, **changes: Any) -> str:
+    """Write the model of `tensornet` as a torchmd-net checkpoint."""
+    checkpoint = {
+        "hyper_parameters": _torchmdnet_arguments(small, changes),
+        "state_dict": tensornet(small=small, seed=seed, **changes).state_dict(),
+    }
+    torch.save(checkpoint, path)
+    return str(path)
+
+
+def mace(*, small: bool = False, seed: int = 0, **changes: Any) -> Any:
+    """Return a float32 MACE of the shape of MACE-OFF23 small: 96x0e, 2 layers, 4.5 angstrom."""
+    from mace import modules
+
+    # e3nn 0.4.4 imports under a current torch only after mace has.
+    from e3nn import o3  # isort: skip
+
+    arguments = {
+        "r_max": 4.5,
+        "num_bessel": 8,
+        "num_polynomial_cutoff": 5,
+        "max_ell": 2 if small else 3,
+        "interaction_cls_first": modules.RealAgnosticInteractionBlock,
+        "interaction_cls": modules.RealAgnosticResidualInteractionBlock,
+        "num_interactions": 2,
+        "num_elements": len(ELEMENTS),
+        "hidden_irreps": o3.Irreps("4x0e+4x1o" if small else "96x0e"),
+        "MLP_irreps": o3.Irreps("16x0e"),
+        "atomic_energies": np.array(list(SELF_ENERGIES.values())),
+        "avg_num_neighbors": 18.0,
+        "atomic_numbers": ELEMENTS,
+        "correlation": 2 if small else 3,
+        "gate": torch.nn.functional.silu,
+        "use_reduced_cg": False,
+        "atomic_inter_scale": 1.1,
+        "atomic_inter_shift": 0.1,
+    }
+    with _seeded(seed):
+        model = modules.ScaleShiftMACE(**(arguments | changes))
+    return model.eval().requires_grad_(False)
