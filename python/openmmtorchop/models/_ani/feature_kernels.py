@@ -14,7 +14,7 @@ Buffers, with atoms in `Atoms.order`:
     forces   [atoms, 3]            fixed point, in the System's order
 """
 
-# mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
+# mypy: disable-error-code="no-untyped-def"
 
 import math
 

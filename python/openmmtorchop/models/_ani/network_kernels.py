@@ -4,7 +4,7 @@ Values are `[members, atoms, width]` with the atoms sorted by element. A program
 of atoms, all of one element, by columns. Grid: tile of atoms, tile of columns, member.
 """
 
-# mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
+# mypy: disable-error-code="no-untyped-def"
 
 import triton
 import triton.language as tl

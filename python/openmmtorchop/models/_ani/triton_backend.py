@@ -9,6 +9,9 @@ from torch import Tensor
 from . import feature_kernels, network_kernels
 from .inputs import Atoms, Basis, Networks, Pairs
 
+# From version 3.10 Triton fuses multiplication and addition only on request.
+_OPTIONS = {"enable_fp_fusion": True}
+
 
 def evaluate(pairs: Pairs, atoms: Atoms, basis: Basis, networks: Networks) -> tuple[Tensor, Tensor]:
     """Return each member's energy, `[members]` in float64, and the forces of their mean."""
@@ -29,6 +32,7 @@ def evaluate(pairs: Pairs, atoms: Atoms, basis: Basis, networks: Networks) -> tu
         "WIDTH": width,
         "RADIAL_SHIFTS": len(basis.radial_shifts),
         "num_warps": 1,
+        **_OPTIONS,
     }
     radial = {"RADIAL_CUTOFF": basis.radial_cutoff, "RADIAL_ETA": basis.radial_eta}
     angular = {
@@ -94,7 +98,7 @@ def _run_networks(features: Tensor, counts: Tensor, networks: Networks) -> tuple
     num_atoms = len(features)
     elements, members = networks.weights[0].shape[:2]
     hidden_layers = len(networks.weights) - 1
-    tiling = _tiling(num_atoms)
+    tiling = _tiling(num_atoms) | _OPTIONS
     # Every element but the last may end in a tile that is not full.
     atom_tiles = triton.cdiv(num_atoms, tiling["TILE_ATOMS"]) + elements - 1
 
