@@ -1,0 +1,198 @@
+#include "internal/Operator.h"
+#include "TorchOpActivity.h"
+#include "openmm/OpenMMException.h"
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+using namespace OpenMM;
+
+namespace TorchOpPlugin {
+
+static std::vector<int> listParticles(const TorchOpForce& force, int numSystemParticles) {
+    std::vector<int> particles = force.getParticles();
+    if (particles.empty()) {
+        particles.resize(numSystemParticles);
+        std::iota(particles.begin(), particles.end(), 0);
+    }
+    return particles;
+}
+
+static std::vector<std::string> listParameters(const TorchOpForce& force) {
+    std::vector<std::string> names;
+    for (int i = 0; i < force.getNumGlobalParameters(); i++)
+        names.push_back(force.getGlobalParameterName(i));
+    return names;
+}
+
+static std::vector<std::string> listDerivatives(const TorchOpForce& force) {
+    std::vector<std::string> names;
+    for (int i = 0; i < force.getNumEnergyParameterDerivatives(); i++)
+        names.push_back(force.getEnergyParameterDerivativeName(i));
+    return names;
+}
+
+Operator::Operator(const TorchOpForce& force, int numSystemParticles, const Placement& placement)
+    : name(force.getOperatorName()), particles(listParticles(force, numSystemParticles)),
+      parameterNames(listParameters(force)), derivativeNames(listDerivatives(force)),
+      isSubset(!force.getParticles().empty()), isPeriodic(force.usesPeriodicBoundaryConditions()),
+      cudaDevice(placement.cudaDevice),
+      // The minimizer makes its fallback Context when it is already under way.
+      activityUnderWay(TorchOpActivity::current().id) {
+    for (int particle : particles)
+        if (particle >= numSystemParticles)
+            fail("particle index " + std::to_string(particle) + " is out of range; the System has " +
+                 std::to_string(numSystemParticles) + " particles");
+    bool torchHasCuda = TorchAbi::get().aoti_torch_get_current_cuda_stream != nullptr;
+    if (Host::instance())
+        binding = Host::instance()->bind(force, placement);
+    else
+        binding = std::make_unique<Binding>(
+            Convention{name, placement.doublePrecision, cudaDevice >= 0 && torchHasCuda});
+}
+
+void Operator::fail(const std::string& cause) const {
+    throw OpenMMException(prefix() + cause);
+}
+
+void Operator::checkSettingsUnchanged(const TorchOpForce& force) const {
+    if (force.getParticles() != (isSubset ? particles : std::vector<int>()) ||
+        listParameters(force) != parameterNames || listDerivatives(force) != derivativeNames ||
+        force.usesPeriodicBoundaryConditions() != isPeriodic)
+        fail("updateParametersInContext cannot change the particles, the periodicity or the set "
+             "of parameters; reinitialize the Context");
+}
+
+void Operator::readScalars(ContextImpl& context, std::vector<double>& values) const {
+    Vec3 a, b, c;
+    context.getPeriodicBoxVectors(a, b, c);
+    values.assign({a[0], a[1], a[2], b[0], b[1], b[2], c[0], c[1], c[2]});
+    for (const std::string& parameter : parameterNames)
+        values.push_back(context.getParameters().at(parameter));
+}
+
+Operator::Inputs Operator::allocateInputs() const {
+    bool isDouble = getConvention().doublePrecision;
+    int device = getConvention().onDevice ? cudaDevice : Tensor::OnHost;
+    try {
+        return {Tensor({static_cast<int64_t>(particles.size()), 3}, isDouble, device),
+                Tensor({3, 3}, isDouble, device),
+                Tensor({static_cast<int64_t>(parameterNames.size())}, isDouble, device)};
+    } catch (const OpenMMException& error) {
+        fail(error.what());
+    }
+}
+
+Operator::Outputs Operator::call(const Inputs& inputs) {
+    std::array<Tensor, 3> results;
+    try {
+        results = Tensor::dispatch(getConvention().operatorName,
+                                   {&inputs.positions, &inputs.box, &inputs.parameters});
+    } catch (const OpenMMException& error) {
+        fail(error.what());
+    }
+    auto& [energy, forces, derivatives] = results;
+    if (energy.count() != 1) {
+        binding->rethrow();
+        fail("the energy has shape " + energy.describeShape() + ", but must have one element");
+    }
+    if (forces.shape != inputs.positions.shape)
+        fail("the forces have shape " + forces.describeShape() + ", but the positions have " +
+             inputs.positions.describeShape());
+    if (derivatives.shape != std::vector<int64_t>{static_cast<int64_t>(derivativeNames.size())})
+        fail("the derivatives have shape " + derivatives.describeShape() + ", but the force has " +
+             std::to_string(derivativeNames.size()) + " energy parameter derivatives");
+    for (const Tensor& result : results)
+        if (result.count() > 0 &&
+            (result.device != inputs.positions.device || !(result.isFloat || result.isDouble)))
+            fail("the outputs must be float32 or float64, on the device of the positions");
+    return {std::move(energy), std::move(forces), std::move(derivatives)};
+}
+
+double Operator::evaluateOnHost(ContextImpl& context, bool includeForces, bool includeEnergy,
+                                std::vector<double>& values,
+                                std::map<std::string, double>& derivatives, double forceLimit) {
+    // Fill the inputs, in the operator's units.
+    const double lengthUnit = getConvention().lengthUnit, energyUnit = getConvention().energyUnit;
+    Inputs inputs = allocateInputs();
+    for (size_t i = 0; i < values.size(); i++)
+        inputs.positions.set(i, values[i] / lengthUnit);
+    readScalars(context, scalars);
+    for (size_t i = 0; i < 9; i++)
+        inputs.box.set(i, scalars[i] / lengthUnit);
+    for (size_t i = 9; i < scalars.size(); i++)
+        inputs.parameters.set(i - 9, scalars[i]);
+
+    Outputs outputs = call(inputs);
+
+    // Read the outputs, and keep the gravest fault.
+    Fault fault;
+    auto report = [&](Fault::Kind kind, size_t index) {
+        if (fault.kind == Fault::None || kind < fault.kind)
+            fault = {kind, static_cast<int>(index)};
+    };
+    const std::vector<int64_t>& strides = outputs.forces.strides;
+    for (size_t i = 0; includeForces && i < values.size(); i++) {
+        double force =
+            outputs.forces.get(i / 3 * strides[0] + i % 3 * strides[1]) * energyUnit / lengthUnit;
+        if (!std::isfinite(force)) {
+            report(Fault::Force, i / 3);
+            force = 0.0;
+        } else if (std::abs(force) > forceLimit)
+            report(Fault::Range, i / 3);
+        values[i] = std::clamp(force, -forceLimit, forceLimit);
+    }
+    double energy = outputs.energy.get(0);
+    if (!std::isfinite(energy))
+        report(Fault::Energy, 0);
+    for (size_t i = 0; i < derivativeNames.size(); i++) {
+        double derivative = outputs.derivatives.get(i * outputs.derivatives.strides[0]);
+        if (!std::isfinite(derivative))
+            report(Fault::Derivative, i);
+        derivatives[derivativeNames[i]] += derivative * energyUnit;
+    }
+    return conclude(energy, fault, includeEnergy);
+}
+
+double Operator::conclude(double energy, Fault fault, bool includeEnergy) {
+    const TorchOpActivity& activity = TorchOpActivity::current();
+    bool minimizing = activity.kind == TorchOpActivity::Minimizing;
+    if (fault.kind == Fault::Range) {
+        // The minimizer sees such a force and moves to the CPU. Before minimizing, users ask for
+        // the energy of their clashing start, and OpenMM then computes forces that nobody reads.
+        if (!minimizing && (!includeEnergy || activity.kind == TorchOpActivity::Stepping))
+            throw OpenMMException(describe(fault));
+        if (!minimizing && !std::exchange(hasWarnedOfRange, true))
+            binding->warn(describe(fault) + ". The energy is right, but that force is capped");
+    } else if (fault.kind != Fault::None) {
+        if (minimizing && activityUnderWay == activity.id && fault.kind != Fault::Overflow)
+            return std::numeric_limits<double>::infinity();
+        throw OpenMMException(describe(fault));
+    }
+    activityUnderWay = activity.id;
+    return energy * getConvention().energyUnit + getConvention().energyOffset;
+}
+
+std::string Operator::describe(Fault fault) const {
+    auto force = [&] {
+        std::string row = isSubset ? " (row " + std::to_string(fault.index) + ")" : "";
+        return "the force on particle " + std::to_string(particles.at(fault.index)) + row;
+    };
+    const std::string notFinite = " is not finite (NaN or infinite)";
+    switch (fault.kind) {
+    case Fault::Overflow:
+        return prefix() + "the model set its 'overflow' output: a list of its own is too small "
+                          "for these positions. Give it more room";
+    case Fault::Force:
+        return prefix() + force() + notFinite;
+    case Fault::Derivative:
+        return prefix() + "the derivative by '" + derivativeNames.at(fault.index) + "'" + notFinite;
+    case Fault::Range:
+        return prefix() + force() +
+               " is too large for this platform, which holds up to 2e9 kJ/mol/nm. Minimize first";
+    default:
+        return prefix() + "the energy" + notFinite;
+    }
+}
+
+} // namespace TorchOpPlugin

@@ -1,0 +1,113 @@
+#include "CommonTorchOpKernel.h"
+#include "kernels/transfer.h"
+#include "openmm/common/ContextSelector.h"
+
+using namespace OpenMM;
+
+namespace TorchOpPlugin {
+
+class CommonTorchOpKernel::BeginHook : public ComputeContext::ForcePreComputation {
+public:
+    explicit BeginHook(CommonTorchOpKernel& kernel) : kernel(kernel) {}
+    void computeForceAndEnergy(bool, bool, int groups) override {
+        if (groups & kernel.groupMask)
+            kernel.updateAndBegin();
+    }
+
+private:
+    CommonTorchOpKernel& kernel;
+};
+
+class CommonTorchOpKernel::FinishHook : public ComputeContext::ForcePostComputation {
+public:
+    explicit FinishHook(CommonTorchOpKernel& kernel) : kernel(kernel) {}
+    double computeForceAndEnergy(bool includeForces, bool includeEnergy, int groups) override {
+        return groups & kernel.groupMask ? kernel.finish(includeForces, includeEnergy) : 0.0;
+    }
+
+private:
+    CommonTorchOpKernel& kernel;
+};
+
+Placement CommonTorchOpKernel::getPlacement() const {
+    Placement placement;
+    placement.doublePrecision = cc->getUseDoublePrecision();
+    return placement;
+}
+
+void CommonTorchOpKernel::initialize(ContextImpl& context, const TorchOpForce& force) {
+    cc = &getComputeContext(context);
+    groupMask = 1U << force.getForceGroup();
+    op = std::make_unique<Operator>(force, context.getSystem().getNumParticles(), getPlacement());
+    ContextSelector selector(*cc);
+    particleMap = std::make_unique<ParticleMap>(*cc, op->particles);
+    int wide = cc->getSupportsDoublePrecision() ? sizeof(double) : sizeof(float);
+    scalars.initialize(*cc, 9 + op->parameterNames.size(), wide, "torchOpScalars");
+    values.initialize(*cc, 3 * op->particles.size(), wide, "torchOpValues");
+    for (const std::string& name : op->derivativeNames)
+        cc->addEnergyParameterDerivative(name);
+}
+
+void CommonTorchOpKernel::setEnclosingContexts(ContextImpl& source, ContextImpl& root) {
+    particleMap->setEnclosingContexts(getComputeContext(source), getComputeContext(root));
+}
+
+double CommonTorchOpKernel::execute(ContextImpl&, bool includeForces, bool includeEnergy) {
+    if (hasHooks)
+        return 0.0;
+    ContextSelector selector(*cc);
+    updateAndBegin();
+
+    // With several devices the hooks run on worker threads, where Python could wait for ever for
+    // the GIL that the caller holds.
+    if (cc->getNumContexts() > 1)
+        return finish(includeForces, includeEnergy);
+
+    // Added this late, the hooks follow OpenMM's own: PME is collected before an error is thrown.
+    cc->addPreComputation(new BeginHook(*this));
+    cc->addPostComputation(new FinishHook(*this));
+    hasHooks = true;
+    return 0.0;
+}
+
+void CommonTorchOpKernel::updateAndBegin() {
+    particleMap->update();
+    op->readScalars(*cc->getContextImpl(), newScalars);
+    if (newScalars != lastScalars) {
+        scalars.upload(newScalars, true);
+        lastScalars = newScalars;
+    }
+    begin();
+}
+
+void CommonTorchOpKernel::begin() {
+    int numRows = op->particles.size();
+    if (!gather) {
+        ComputeProgram program = cc->compileProgram(KernelSources::transfer);
+        gather = program->createKernel("gatherForHost");
+        particleMap->addSourceArgs(gather);
+        gather->addArg(scalars);
+        gather->addArg(numRows);
+        gather->addArg(values);
+        scatter = program->createKernel("scatterFromHost");
+        scatter->addArg(cc->getLongForceBuffer());
+        scatter->addArg(cc->getPaddedNumAtoms());
+        scatter->addArg(particleMap->targets);
+        scatter->addArg(numRows);
+        scatter->addArg(values);
+    }
+    gather->execute(numRows);
+    values.download(hostValues, true);
+}
+
+double CommonTorchOpKernel::finish(bool includeForces, bool includeEnergy) {
+    double energy = op->evaluateOnHost(*cc->getContextImpl(), includeForces, includeEnergy,
+                                       hostValues, cc->getEnergyParamDerivWorkspace(), ForceLimit);
+    if (includeForces) {
+        values.upload(hostValues, true);
+        scatter->execute(hostValues.size());
+    }
+    return energy;
+}
+
+} // namespace TorchOpPlugin

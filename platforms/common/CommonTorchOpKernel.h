@@ -1,0 +1,48 @@
+#pragma once
+
+#include "ParticleMap.h"
+#include "TorchOpKernels.h"
+
+namespace TorchOpPlugin {
+
+/**
+ * TorchOpForce on a GPU platform. An evaluation begins before OpenMM queues its own forces and
+ * finishes after, so that both run at once. This class passes the data through host memory.
+ */
+class CommonTorchOpKernel : public CalcTorchOpForceKernel {
+public:
+    using CalcTorchOpForceKernel::CalcTorchOpForceKernel;
+    void initialize(OpenMM::ContextImpl& context, const TorchOpForce& force) override;
+    double execute(OpenMM::ContextImpl& context, bool includeForces, bool includeEnergy) override;
+    void setEnclosingContexts(OpenMM::ContextImpl& source, OpenMM::ContextImpl& root) override;
+
+protected:
+    /** OpenMM's fixed-point forces overflow at 2^31. Its minimizer moves to the CPU above 2^30. */
+    static constexpr double ForceLimit = 2e9;
+
+    /** The ComputeContext of a Context's first device. */
+    virtual OpenMM::ComputeContext& getComputeContext(OpenMM::ContextImpl& context) const = 0;
+    virtual Placement getPlacement() const;
+    /** Gather the inputs, and start whatever can run without the host. */
+    virtual void begin();
+    /** Add the forces, and return the energy. */
+    virtual double finish(bool includeForces, bool includeEnergy);
+
+    OpenMM::ComputeContext* cc = nullptr;
+    std::unique_ptr<ParticleMap> particleMap;
+    /** What Operator::readScalars gives, on the device. */
+    OpenMM::ComputeArray scalars;
+
+private:
+    class BeginHook;
+    class FinishHook;
+    void updateAndBegin();
+
+    unsigned groupMask = 0;
+    bool hasHooks = false;
+    std::vector<double> newScalars, lastScalars, hostValues;
+    OpenMM::ComputeArray values;
+    OpenMM::ComputeKernel gather, scatter;
+};
+
+} // namespace TorchOpPlugin

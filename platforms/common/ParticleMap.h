@@ -1,0 +1,38 @@
+#pragma once
+
+#include "openmm/common/ComputeArray.h"
+#include "openmm/common/ComputeContext.h"
+
+namespace TorchOpPlugin {
+
+/** Tracks where OpenMM keeps each of the model's particles while it reorders and wraps them. */
+class ParticleMap {
+public:
+    ParticleMap(OpenMM::ComputeContext& cc, const std::vector<int>& particles);
+
+    /** Take positions from `source`, and undo the wrapping that `root` has applied. */
+    void setEnclosingContexts(OpenMM::ComputeContext& source, OpenMM::ComputeContext& root);
+
+    /** Bring the arrays up to date. Offsets change without any listener firing, so it compares. */
+    void update();
+
+    /** Add the arguments posq, posqCorrection and sources to a kernel. */
+    void addSourceArgs(OpenMM::ComputeKernel& kernel);
+
+    /** The slot that receives each particle's force. */
+    OpenMM::ComputeArray targets;
+
+private:
+    struct Slots {
+        OpenMM::ComputeContext* context;
+        std::vector<int> ofRow;
+    };
+    bool update(Slots& slots) const;
+
+    const std::vector<int> particles;
+    Slots own, source, root;
+    std::vector<OpenMM::mm_int4> hostSources;
+    OpenMM::ComputeArray sources;
+};
+
+} // namespace TorchOpPlugin

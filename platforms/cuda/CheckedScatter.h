@@ -1,0 +1,63 @@
+#pragma once
+
+#include "Driver.h"
+#include "TorchOpActivity.h"
+#include "internal/Operator.h"
+#include "openmm/common/ComputeArray.h"
+
+namespace TorchOpPlugin {
+
+/** A tensor as the kernels in resident.cu take it. */
+struct TensorView {
+    explicit TensorView(const Tensor& tensor)
+        : data(tensor.data), rowStride(tensor.strides.empty() ? 0 : tensor.strides[0]),
+          columnStride(tensor.strides.size() < 2 ? 0 : tensor.strides[1]),
+          isDouble(tensor.isDouble) {}
+    void* data;
+    int rowStride, columnStride, isDouble;
+};
+
+/**
+ * Adds an operator's forces to OpenMM's on the GPU, and checks its outputs there.
+ *
+ * Waiting for the verdict would stall the GPU at every step. So inside Integrator.step() the host
+ * runs ahead, the kernel saves the state at the first fault, and the host returns to that state
+ * before it throws. The result is the same as if it had waited.
+ */
+class CheckedScatter : public DeferredCheck {
+public:
+    CheckedScatter(OpenMM::CudaContext& cu, Operator& op, OpenMM::ComputeProgram& program,
+                   OpenMM::ArrayInterface& targets);
+
+    /** Queue the scatter. Return the energy if it is asked for. */
+    double run(const Operator::Outputs& outputs, const void* overflow, bool includeForces,
+               bool includeEnergy);
+
+    /** Leave the integrator's loop if the GPU has found a fault in an earlier step. */
+    void stopIfFaulty() const;
+
+    std::optional<long long> findFaultyStep() override;
+    std::string rollBack() override;
+    void dismiss() override;
+
+private:
+    /** What the kernel writes. The parameter derivatives follow it. */
+    struct Report {
+        Fault fault;
+        long long faultStep;
+        double faultTime, energy;
+    };
+    bool hasFault() const;
+    void waitForDevice();
+
+    OpenMM::CudaContext& cu;
+    Operator& op;
+    MappedMemory memory;
+    Report& report;
+    double* const derivatives;
+    OpenMM::ComputeArray latch, savedPosq, savedCorrection, savedVelm;
+    OpenMM::ComputeKernel kernel;
+    bool isDeferred = false;
+};
+
+} // namespace TorchOpPlugin

@@ -1,0 +1,106 @@
+// Moves data between OpenMM's arrays and torch's tensors on the same GPU. It follows transfer.cc.
+
+/** A tensor of floats or doubles. Matches TensorView in CheckedScatter.h. */
+struct TensorView {
+    void* data;
+    int rowStride, columnStride, isDouble;
+
+    __device__ double get(int row, int column = 0) const {
+        long long i = (long long)row * rowStride + (long long)column * columnStride;
+        return isDouble ? ((const double*)data)[i] : ((const float*)data)[i];
+    }
+    __device__ void set(int i, double value) const {
+        if (isDouble)
+            ((double*)data)[i] = value;
+        else
+            ((float*)data)[i] = value;
+    }
+};
+
+/** What the host reads after an evaluation. Matches Report in CheckedScatter.h. */
+struct Report {
+    int faultKind, faultIndex;
+    long long faultStep;
+    double faultTime, energy;
+};
+
+extern "C" __global__ void gatherTensors(const real4* posq, const real4* posqCorrection,
+                                         const int4* sources, const double* scalars, int numRows,
+                                         int numParameters, double lengthUnit, TensorView positions,
+                                         TensorView box, TensorView parameters) {
+    for (int row = GLOBAL_ID; row < numRows; row += GLOBAL_SIZE) {
+        double position[3];
+        readPosition(posq, posqCorrection, sources[row], scalars, position);
+        for (int axis = 0; axis < 3; axis++)
+            positions.set(3 * row + axis, position[axis] / lengthUnit);
+    }
+    for (int i = GLOBAL_ID; i < 9 + numParameters; i += GLOBAL_SIZE) {
+        if (i < 9)
+            box.set(i, scalars[i] / lengthUnit);
+        else
+            parameters.set(i - 9, scalars[i]);
+    }
+}
+
+/** Name the gravest fault, as Operator::evaluateOnHost does. This is rare, so one thread does it. */
+__device__ int2 diagnose(TensorView energy, TensorView forces, TensorView derivatives, int numRows,
+                         int numDerivatives, double forceUnit, const bool* overflow) {
+    if (overflow != 0 && *overflow)
+        return make_int2(FAULT_OVERFLOW, 0);
+    int tooLarge = -1;
+    for (int i = 0; i < 3 * numRows; i++) {
+        double force = forces.get(i / 3, i % 3) * forceUnit;
+        if (!isfinite(force))
+            return make_int2(FAULT_FORCE, i / 3);
+        if (fabs(force) > FORCE_LIMIT && tooLarge < 0)
+            tooLarge = i / 3;
+    }
+    if (!isfinite(energy.get(0)))
+        return make_int2(FAULT_ENERGY, 0);
+    for (int i = 0; i < numDerivatives; i++)
+        if (!isfinite(derivatives.get(i)))
+            return make_int2(FAULT_DERIVATIVE, i);
+    return make_int2(FAULT_RANGE, tooLarge);
+}
+
+/**
+ * Add the forces and check every output. The first fault is reported, and if the host is running
+ * ahead (`numToSave` atoms), the state is saved so that the host can return to it.
+ */
+extern "C" __global__ void
+scatterTensors(mm_ulong* forceBuffer, int paddedNumAtoms, const int* targets, int numDerivatives,
+               int* latch, volatile Report* report, double* reportedDerivatives, const real4* posq,
+               const real4* posqCorrection, const mixed4* velm, real4* savedPosq,
+               real4* savedCorrection, mixed4* savedVelm, TensorView energy, TensorView forces,
+               TensorView derivatives, const bool* overflow, int numRows, double forceUnit,
+               int reportValues, int numToSave, long long step, double time) {
+    bool faulty = false;
+    for (int i = GLOBAL_ID; i < 3 * numRows; i += GLOBAL_SIZE) {
+        double force = forces.get(i / 3, i % 3) * forceUnit;
+        faulty |= !(fabs(force) <= FORCE_LIMIT);
+        if (isfinite(force))
+            addForce(forceBuffer, targets[i / 3] + i % 3 * paddedNumAtoms,
+                     fmin(fmax(force, -FORCE_LIMIT), FORCE_LIMIT));
+    }
+    if (GLOBAL_ID == GLOBAL_SIZE - 1) {
+        faulty |= !isfinite(energy.get(0)) || (overflow != 0 && *overflow);
+        if (reportValues)
+            report->energy = energy.get(0);
+        for (int i = 0; i < numDerivatives; i++) {
+            faulty |= !isfinite(derivatives.get(i));
+            reportedDerivatives[i] = derivatives.get(i);
+        }
+    }
+    if (!faulty || atomicExch(latch, 1) != 0)
+        return;
+    for (int i = 0; i < numToSave; i++) {
+        savedPosq[i] = posq[i];
+        savedCorrection[i] = posqCorrection[i];
+        savedVelm[i] = velm[i];
+    }
+    int2 fault = diagnose(energy, forces, derivatives, numRows, numDerivatives, forceUnit, overflow);
+    report->faultStep = step;
+    report->faultTime = time;
+    report->faultIndex = fault.y;
+    report->faultKind = fault.x;
+}

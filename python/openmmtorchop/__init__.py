@@ -1,0 +1,36 @@
+"""Run any PyTorch model as an OpenMM force."""
+
+# The binaries find OpenMM and torch in the process, and may only load once both are known to fit.
+import openmm as _openmm
+import torch as _torch
+
+from ._compatibility import check_versions as _check_versions
+
+_check_versions(_openmm.__version__, _torch.__version__)
+
+from . import _host, _native, _openmm_wrappers, _plugins
+from ._errors import PerformanceWarning
+from ._force import TorchOpForce
+from ._info import ExecutionInfo
+from ._neighbors import Neighbors, neighbor_list
+from ._registry import register, unregister
+from ._storage import allow_embedded_models
+
+__version__ = "0.1.0"
+__all__ = [
+    "ExecutionInfo",
+    "Neighbors",
+    "PerformanceWarning",
+    "TorchOpForce",
+    "allow_embedded_models",
+    "neighbor_list",
+    "register",
+    "unregister",
+]
+
+# Pickles name the class by this path, which is public and so stays.
+TorchOpForce.__module__ = __name__
+
+_native.install_host(_host)
+_plugins.load()
+_openmm_wrappers.install()

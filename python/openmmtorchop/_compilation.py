@@ -1,0 +1,160 @@
+"""Compile a model's energy and forces."""
+
+import contextlib
+import logging
+import operator
+import threading
+import types
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _torch_internals as internals
+from ._errors import summarize
+from ._evaluation import Evaluation, Inputs, Outputs
+from ._neighbors import Pairs
+from ._relocation import frozen
+
+Compiled = Callable[[Inputs, Pairs | None], Outputs]
+
+# A traced graph takes its weights as inputs, so its text and their layouts identify its code.
+# Contexts with the same graph share that code and nothing else.
+_recent_code: OrderedDict[Any, Callable[..., Any]] = OrderedDict()
+_MAX_RECENT = 16
+_QUIET_SECONDS = 3
+
+
+class CompileError(Exception):
+    """No way of compiling the model worked. The message says why, for each."""
+
+
+def compile_model(
+    name: str,
+    evaluation: Evaluation,
+    model: Any,
+    inputs: Inputs,
+    pairs: Pairs | None,
+    check: Callable[[Compiled], str | None],
+    *,
+    any_pair_count: bool,
+) -> Compiled:
+    """Return the first compiled form in which `check` finds no fault.
+
+    With `any_pair_count`, the code is meant to serve lists of other lengths too.
+    """
+    routes: dict[str, Callable[..., Compiled]] = {
+        "tracing": partial(_trace_with_forces, symbolic=False),
+        "torch.compile": _compile_energy,
+    }
+    if any_pair_count:
+        routes = {"symbolic tracing": partial(_trace_with_forces, symbolic=True), **routes}
+    failures = []
+    with _announce(name), warnings.catch_warnings(action="ignore"):
+        for label, route in routes.items():
+            try:
+                # Tracing can leave fake tensors in a model's caches, so each route gets a copy.
+                compiled = route(evaluation, frozen(model), inputs, pairs)
+                if (difference := check(compiled)) is None:
+                    return compiled
+                failures.append(f"{label} gave other results than eager: {difference}")
+            except Exception as error:
+                failures.append(f"{label} failed with {summarize(error)}")
+    raise CompileError("; ".join(failures))
+
+
+@contextlib.contextmanager
+def _announce(name: str) -> Iterator[None]:
+    message = "Compiling %s. This can take a minute; the result is cached on disk."
+    log = logging.getLogger("openmmtorchop")
+    timer = threading.Timer(_QUIET_SECONDS, log.warning, (message, name))
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+def _trace_with_forces(
+    evaluation: Evaluation, model: Any, inputs: Inputs, pairs: Pairs | None, *, symbolic: bool
+) -> Compiled:
+    """Make one graph of the energy and its gradient, so that the compiler fuses across both."""
+
+    def evaluate(*tensors: Tensor) -> list[Tensor]:
+        outputs = evaluation(model, Inputs(*tensors[:3]), Pairs(*tensors[3:]) if pairs else None)
+        return [tensor for tensor in outputs if tensor is not None]
+
+    graph = internals.trace(evaluate, [*inputs, *(pairs or ())], symbolic=symbolic)
+    graph.graph.eliminate_dead_code()
+    weights = _lift_constants(graph)
+    sizes = [*inputs, *weights, *(() if symbolic else pairs or ())]
+    key: Any = (graph.code, *((t.shape, t.stride(), t.dtype, t.device) for t in sizes))
+    if graph.graph.find_nodes(op="get_attr"):
+        # The text does not show what subgraphs do.
+        key = object()
+    code = _recent_code.pop(key, None) or torch.compile(graph, fullgraph=True, dynamic=False)
+    _recent_code[key] = code
+    if len(_recent_code) > _MAX_RECENT:
+        _recent_code.popitem(last=False)
+
+    def run(inputs: Inputs, pairs: Pairs | None) -> Outputs:
+        if symbolic and pairs is not None:
+            internals.mark_dynamic(pairs.edge_index, 1)
+            internals.mark_dynamic(pairs.shifts, 0)
+            internals.mark_dynamic(pairs.mask, 0)
+        with torch.no_grad():
+            return Outputs(*code(*inputs, *(pairs or ()), *weights))
+
+    return run
+
+
+def _lift_constants(module: torch.fx.GraphModule) -> list[Tensor]:
+    """Turn the tensors that a graph holds into further inputs, and return them."""
+    graph = module.graph
+    # Plain positional inputs and outputs, in place of the tracer's wrapping of both.
+    graph.set_codegen(torch.fx.graph.CodeGen())
+    last = graph.find_nodes(op="placeholder")[-1]
+    inputs: dict[str, torch.fx.Node] = {}
+    tensors = []
+    for node in graph.find_nodes(op="get_attr"):
+        if node.target not in inputs:
+            value = operator.attrgetter(node.target)(module)
+            if not isinstance(value, Tensor):
+                continue
+            with graph.inserting_after(last):
+                last = inputs[node.target] = graph.placeholder(f"weight_{len(tensors)}")
+            tensors.append(value.detach())
+        node.replace_all_uses_with(inputs[node.target])
+        graph.erase_node(node)
+    for target in inputs:
+        if "." not in target:
+            delattr(module, target)
+    module.recompile()
+    return tensors
+
+
+def _call(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)
+
+
+def _compile_energy(
+    evaluation: Evaluation, model: Any, inputs: Inputs, pairs: Pairs | None
+) -> Compiled:
+    """Compile the energy alone and leave autograd outside. This handles raw Triton kernels."""
+    # Dynamo limits how often one code object is compiled, so each model gets one of its own.
+    entry = types.FunctionType(_call.__code__.replace(), {"__builtins__": __builtins__})
+    forward = partial(torch.compile(entry, fullgraph=True, dynamic=False), evaluation.forward)
+
+    def run(inputs: Inputs, pairs: Pairs | None) -> Outputs:
+        return evaluation(model, inputs, pairs, forward)
+
+    # A model that changes its own attributes would be compiled anew at every step.
+    with internals.forbid_recompiling():
+        for _ in range(2):
+            run(inputs, pairs)
+    return run

@@ -1,0 +1,49 @@
+"""Carry Python errors out through OpenMM, which passes on nothing but a message."""
+
+import threading
+import traceback
+from pathlib import Path
+from types import TracebackType
+
+import torch
+
+_PACKAGE = str(Path(__file__).parent)
+_TORCH = str(Path(torch.__file__).parent)
+_thread = threading.local()
+
+
+class ModelError(ValueError):
+    """A fault whose message says it all, so that no traceback is shown."""
+
+
+class PerformanceWarning(UserWarning):
+    """A model runs correctly, but without a speed-up that it was meant to have."""
+
+
+def describe(name: str, error: BaseException, trace: TracebackType | None) -> str:
+    """Word an exception as the message of the OpenMMException that takes its place."""
+    if isinstance(error, ModelError):
+        message = f"TorchOpForce '{name}': {error}"
+    else:
+        details = "".join(traceback.format_exception(type(error), error, trace))
+        message = f"TorchOpForce '{name}' failed with {summarize(error)}\n\n{details}"
+    if not isinstance(error, Exception):
+        _thread.interrupt = error
+    return message.encode(errors="backslashreplace").decode().replace("\0", "\\0")
+
+
+def take_interrupt() -> BaseException | None:
+    """Return, once, the KeyboardInterrupt or SystemExit that this thread is unwinding from."""
+    interrupt: BaseException | None = vars(_thread).pop("interrupt", None)
+    return interrupt
+
+
+def summarize(error: BaseException) -> str:
+    """Give an exception's type and first line, and the line of the model that raised it."""
+    text = type(error).__name__
+    if lines := str(error).strip().splitlines():
+        text += f": {lines[0][:300]}"
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if frame.line and not frame.filename.startswith((_PACKAGE, _TORCH)):
+            return f"{text} (at {Path(frame.filename).name}:{frame.lineno}: {frame.line})"
+    return text

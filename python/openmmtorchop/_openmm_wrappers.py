@@ -1,0 +1,103 @@
+"""Thin wrappers around OpenMM's Python methods, for what its plugin interface does not offer.
+
+None of them changes anything for a System without a TorchOpForce.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import openmm
+
+from . import _host, _native
+from ._errors import take_interrupt
+from ._force import TorchOpForce
+
+_Kind = _native.Kind
+_Method = Callable[..., Any]
+
+
+def install() -> None:
+    serializer = openmm.XmlSerializer
+    # TorchOpActivity.h says what each kind changes.
+    for integrator in ("Verlet", "LangevinMiddle", "Brownian"):
+        _wrap(getattr(openmm, f"{integrator}Integrator"), "step", _as(_Kind.STEPPING))
+    _wrap(openmm.LocalEnergyMinimizer, "minimize", _minimizing)
+    for name in ("__init__", "reinitialize"):
+        _wrap(openmm.Context, name, _building)
+    _wrap(openmm.System, "__copy__", _as(_Kind.COPYING))
+    for name in ("_cloneSystem", "_cloneForce"):
+        _wrap(serializer, name, _as(_Kind.COPYING))
+    # A minimization reporter may save or load.
+    for name in ("serializeSystem", "_serializeForce", "deserializeSystem", "_deserializeForce"):
+        _wrap(serializer, name, _as(_Kind.PLAIN))
+
+    # SWIG returns a bare Force for any type that it does not know.
+    _wrap(openmm.System, "getForce", _casting)
+    _wrap(openmm.ATMForce, "getForce", _casting)
+    _wrap(openmm.CustomCVForce, "getCollectiveVariable", _casting)
+    _wrap(serializer, "_deserializeForce", _casting)
+    _wrap(serializer, "_cloneForce", _casting)
+
+    _wrap(openmm.OpenMMException, "__init__", _passing_interrupts)
+
+
+def _wrap(owner: type, name: str, wrapper: Callable[[_Method], _Method]) -> None:
+    method = getattr(owner, name)
+    wrapped = functools.wraps(method)(wrapper(method))
+    is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
+    setattr(owner, name, staticmethod(wrapped) if is_static else wrapped)
+
+
+def _as(kind: Any) -> Callable[[_Method], _Method]:
+    def wrapper(method: _Method) -> _Method:
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            with _native.Activity(kind):
+                return method(*arguments, **keywords)
+
+        return call
+
+    return wrapper
+
+
+def _building(method: _Method) -> _Method:
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        with _host.inheriting([]), _native.Activity(_Kind.BUILDING):
+            return method(*arguments, **keywords)
+
+    return call
+
+
+def _minimizing(method: _Method) -> _Method:
+    def call(context: Any, *arguments: Any, **keywords: Any) -> Any:
+        is_context = isinstance(context, openmm.Context)
+        bindings = _native.bindings_in(int(context.this)) if is_context else []
+        with _host.inheriting(bindings), _native.Activity(_Kind.MINIMIZING):
+            return method(context, *arguments, **keywords)
+
+    return call
+
+
+def _casting(method: _Method) -> _Method:
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        force = method(*arguments, **keywords)
+        if type(force) is not openmm.Force or not TorchOpForce.isinstance(force):
+            return force
+        force = TorchOpForce.cast(force)
+        if not force.thisown:
+            force._owner = arguments[0]
+        return force
+
+    return call
+
+
+def _passing_interrupts(method: _Method) -> _Method:
+    """Let Ctrl-C in a model through. SWIG makes an OpenMMException of whatever leaves C++."""
+
+    def call(*arguments: Any) -> None:
+        if (interrupt := take_interrupt()) is not None:
+            raise interrupt
+        method(*arguments)
+
+    return call

@@ -1,0 +1,84 @@
+"""Turn any model into bytes and back. Saved files name the `load_` functions, so those stay."""
+
+import io
+import pickle
+import types
+import warnings
+from typing import Any
+
+import cloudpickle
+import torch
+
+from . import _torch_internals as internals
+from ._registry import find_operator, resolve
+from ._relocation import copy_program
+
+_CPU = torch.device("cpu")
+
+
+def dumps(model: Any) -> tuple[bytes, bool]:
+    """Give the bytes, and whether they hold bytecode, which only one Python version can run."""
+    holds_bytecode = False
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, part: Any) -> Any:
+            nonlocal holds_bytecode
+            holds_bytecode |= isinstance(part, types.CodeType)
+            if (reduced := _reduce_torch_object(part)) is not None:
+                return reduced
+            return _untracked(part, super().reducer_override(part))
+
+    # torch.save keeps tensors that share memory together, and lets them load on the CPU.
+    buffer = io.BytesIO()
+    pickle_module = types.SimpleNamespace(Pickler=Pickler, __name__="cloudpickle")
+    with warnings.catch_warnings(action="ignore"):
+        torch.save(model, buffer, pickle_module=pickle_module, pickle_protocol=5)
+    return buffer.getvalue(), holds_bytecode
+
+
+def loads(data: bytes) -> Any:
+    with warnings.catch_warnings(action="ignore"):
+        return torch.load(io.BytesIO(data), _CPU, pickle, weights_only=False)
+
+
+def _reduce_torch_object(part: Any) -> Any:
+    if (inner := internals.uncompiled(part)) is not part:
+        return load_itself, (inner,)
+    if isinstance(part, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+        return load_script, (part.save_to_buffer(),)
+    if isinstance(part, torch.export.ExportedProgram):
+        buffer = io.BytesIO()
+        program = copy_program(part, _CPU)
+        # The example inputs may be on a GPU, and are not needed to run the program.
+        program.example_inputs = None
+        torch.export.save(program, buffer)
+        return load_exported, (buffer.getvalue(),)
+    if (name := internals.operator_name(part)) is not None:
+        return load_operator, (name,)
+    return None
+
+
+def _untracked(part: Any, reduced: Any) -> Any:
+    """Drop the id by which cloudpickle would load a class over the live one that it came from."""
+    if isinstance(part, type) and isinstance(reduced, tuple):
+        make, arguments, *rest = reduced
+        if make.__name__ in ("_make_skeleton_class", "_make_skeleton_enum"):
+            return (make, (*arguments[:-2], None, arguments[-1]), *rest)
+    return reduced
+
+
+def load_itself(model: Any) -> Any:
+    return model
+
+
+def load_script(data: bytes) -> Any:
+    return torch.jit.load(io.BytesIO(data), map_location=_CPU)
+
+
+def load_exported(data: bytes) -> Any:
+    return torch.export.load(io.BytesIO(data))
+
+
+def load_operator(name: str) -> Any:
+    resolve(name)
+    return find_operator(name)

@@ -1,0 +1,106 @@
+"""Every use of torch's private API, in one place."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+
+def uncompiled(model: Any) -> Any:
+    """Return what `torch.compile` was called on, or the argument if it is no such result."""
+    while True:
+        if isinstance(model, torch.nn.Module) and type(model).__name__ == "OptimizedModule":
+            model = model._orig_mod
+        elif inspect.isfunction(model) and _is_compile_wrapper(model):
+            model = vars(model)["_torchdynamo_orig_callable"]
+        else:
+            return model
+
+
+def _is_compile_wrapper(function: Any) -> bool:
+    # functools.wraps copies the attribute to other wrappers, so the code's origin decides.
+    return "_torchdynamo_orig_callable" in vars(function) and (
+        "_dynamo" in function.__code__.co_filename
+    )
+
+
+def forget_compiled_call(module: torch.nn.Module) -> None:
+    """Undo `module.compile()` on a copy, where it would still call the original."""
+    vars(module).pop("_compiled_call_impl", None)
+
+
+def operator_name(model: Any) -> str | None:
+    """Give `namespace::name[.overload]` for a member of `torch.ops`, and None for all else."""
+    if isinstance(model, torch._ops.OpOverload):
+        return model.name()
+    if isinstance(model, torch._ops.OpOverloadPacket):
+        return str(model._qualified_op_name)
+    return None
+
+
+def schema_of(model: Any) -> torch.FunctionSchema | None:
+    """Give the schema of an operator or of TorchScript code."""
+    if isinstance(model, torch.library.CustomOpDef):
+        model = model._opoverload
+    if isinstance(model, torch._ops.OpOverloadPacket):
+        model = getattr(model, model.overloads()[0])
+    if isinstance(model, torch._ops.OpOverload):
+        return model._schema
+    if isinstance(model, torch.jit.ScriptModule):
+        model = model.forward
+    if isinstance(model, torch.ScriptMethod | torch.jit.ScriptFunction):
+        schema: torch.FunctionSchema = model.schema
+        return schema
+    return None
+
+
+def operator_names() -> list[str]:
+    return list(torch._C._dispatch_get_all_op_names())
+
+
+def destroy(library: torch.library.Library) -> None:
+    """Take a library's operators out of the dispatcher."""
+    library._destroy()
+
+
+def exported_keywords(model: Any) -> set[str]:
+    """Name the arguments that an exported module accepts only by keyword."""
+    spec = getattr(model, "_in_spec", None)
+    return set() if spec is None else set(spec.unflatten([None] * spec.num_leaves)[1])
+
+
+def trace(function: Callable[..., Any], tensors: list[torch.Tensor], *, symbolic: bool) -> Any:
+    """Record the operators that a function runs, those of autograd included, as a GraphModule.
+
+    The tensors are fake, so code that reads their values fails here instead of being frozen.
+    """
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    # Libraries skip their checks on values when they see that they are being compiled.
+    was_compiling = torch.compiler._is_compiling_flag
+    torch.compiler._is_compiling_flag = True
+    try:
+        with torch.jit.optimized_execution(False):
+            mode = "symbolic" if symbolic else "fake"
+            return make_fx(function, tracing_mode=mode, _allow_non_fake_inputs=True)(*tensors)
+    finally:
+        torch.compiler._is_compiling_flag = was_compiling
+
+
+def mark_dynamic(tensor: torch.Tensor, dimension: int) -> None:
+    torch._dynamo.maybe_mark_dynamic(tensor, dimension)
+
+
+@contextlib.contextmanager
+def forbid_recompiling() -> Iterator[None]:
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        yield
+
+
+def abandon_pool(device: torch.device, pool: Any) -> None:
+    """Tell the allocator that a capture is over. torch omits this when the capture is invalid."""
+    with contextlib.suppress(RuntimeError):
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+        torch._C._cuda_releasePool(device.index, pool)

@@ -1,0 +1,95 @@
+// openmmtorchop._native. OpenMM's objects belong to SWIG, and arrive here as addresses.
+
+#include "PythonHost.h"
+#include "TorchOpActivity.h"
+#include "internal/Nesting.h"
+#include "openmm/OpenMMException.h"
+#include <pybind11/stl.h>
+
+namespace py = pybind11;
+using namespace TorchOpPlugin;
+
+namespace {
+
+OpenMM::Context& asContext(uintptr_t address) {
+    return *reinterpret_cast<OpenMM::Context*>(address);
+}
+
+py::list bindingsOf(const std::vector<TorchOpForceImpl*>& instances) {
+    py::list bindings;
+    for (TorchOpForceImpl* instance : instances)
+        bindings.append(toPython(instance->getKernel().getOperator().getBinding()));
+    return bindings;
+}
+
+/** A TorchOpActivity that lasts for one `with` block. */
+struct ActivityBlock {
+    TorchOpActivity::Kind kind;
+    std::unique_ptr<TorchOpActivity> activity;
+
+    void enter() { activity = std::make_unique<TorchOpActivity>(kind); }
+    void exit(const py::args&) {
+        std::unique_ptr<TorchOpActivity> ending = std::move(activity);
+        if (!ending->deferredChecks.empty()) {
+            py::gil_scoped_release release;
+            ending->settle();
+        }
+    }
+};
+
+void defineForce(py::module_& module) {
+    using F = TorchOpForce;
+    py::class_<F, std::unique_ptr<F, py::nodelete>>(module, "Force")
+        .def("getOperatorName", &F::getOperatorName)
+        .def("usesPeriodicBoundaryConditions", &F::usesPeriodicBoundaryConditions)
+        .def("setUsesPeriodicBoundaryConditions", &F::setUsesPeriodicBoundaryConditions)
+        .def("getParticles", &F::getParticles)
+        .def("setParticles", &F::setParticles)
+        .def("addGlobalParameter", &F::addGlobalParameter)
+        .def("getNumGlobalParameters", &F::getNumGlobalParameters)
+        .def("getGlobalParameterName", &F::getGlobalParameterName)
+        .def("setGlobalParameterName", &F::setGlobalParameterName)
+        .def("getGlobalParameterDefaultValue", &F::getGlobalParameterDefaultValue)
+        .def("setGlobalParameterDefaultValue", &F::setGlobalParameterDefaultValue)
+        .def("addEnergyParameterDerivative", &F::addEnergyParameterDerivative)
+        .def("getNumEnergyParameterDerivatives", &F::getNumEnergyParameterDerivatives)
+        .def("getEnergyParameterDerivativeName", &F::getEnergyParameterDerivativeName)
+        .def("getEmbedModel", &F::getEmbedModel)
+        .def("setEmbedModel", &F::setEmbedModel)
+        .def("getOwnModel", [](const F& force) { return toPython(force.getOwnModel()); })
+        .def("updateParametersInContext",
+             [](F& force, uintptr_t context) { force.updateParametersInContext(asContext(context)); })
+        .def("getBindings", [](const F& force, uintptr_t context) {
+            return bindingsOf(findInstances(asContext(context), force));
+        });
+    module.def(
+        "as_force",
+        [](uintptr_t force) { return dynamic_cast<F*>(reinterpret_cast<OpenMM::Force*>(force)); },
+        py::return_value_policy::reference);
+}
+
+} // namespace
+
+PYBIND11_MODULE(_native, module) {
+    py::register_local_exception_translator([](std::exception_ptr thrown) {
+        try {
+            std::rethrow_exception(thrown);
+        } catch (const OpenMM::OpenMMException& error) {
+            py::set_error(py::module_::import("openmm").attr("OpenMMException"), error.what());
+        }
+    });
+    defineForce(module);
+    py::enum_<TorchOpActivity::Kind>(module, "Kind")
+        .value("PLAIN", TorchOpActivity::Plain)
+        .value("STEPPING", TorchOpActivity::Stepping)
+        .value("MINIMIZING", TorchOpActivity::Minimizing)
+        .value("BUILDING", TorchOpActivity::Building)
+        .value("COPYING", TorchOpActivity::Copying);
+    py::class_<ActivityBlock>(module, "Activity")
+        .def(py::init([](TorchOpActivity::Kind kind) { return ActivityBlock{kind, nullptr}; }))
+        .def("__enter__", &ActivityBlock::enter)
+        .def("__exit__", &ActivityBlock::exit);
+    module.def("bindings_in",
+               [](uintptr_t context) { return bindingsOf(findInstances(asContext(context))); });
+    module.def("install_host", &installPythonHost);
+}

@@ -1,0 +1,150 @@
+#include "PythonHost.h"
+#include "TorchOpForce.h"
+#include "openmm/OpenMMException.h"
+#include <pybind11/functional.h>
+#include <pybind11/stl.h>
+
+namespace py = pybind11;
+
+namespace TorchOpPlugin {
+namespace {
+
+/** A Python reference that may be dropped on any thread, and after the interpreter has gone. */
+class Reference {
+public:
+    explicit Reference(py::object object) : object(std::move(object)) {}
+    Reference(const Reference&) = delete;
+    ~Reference() {
+        if (!Py_IsInitialized()) {
+            object.release();
+            return;
+        }
+        py::gil_scoped_acquire gil;
+        object = py::object();
+    }
+    py::object object;
+};
+
+/** Run Python code from OpenMM, with or without the GIL, and word its errors for the user. */
+template <class Action>
+auto inPython(const std::string& operatorName, Action action) {
+    py::gil_scoped_acquire gil;
+    try {
+        return action();
+    } catch (const py::error_already_set& error) {
+        py::object describe = py::module_::import("openmmtorchop._errors").attr("describe");
+        py::object trace = error.trace() ? error.trace() : py::none();
+        throw OpenMM::OpenMMException(
+            describe(operatorName, error.value(), trace).cast<std::string>());
+    }
+}
+
+struct PythonModel : Model, Reference {
+    using Reference::Reference;
+};
+
+std::shared_ptr<Model> toModel(py::object object) {
+    return object.is_none() ? nullptr : std::make_shared<PythonModel>(std::move(object));
+}
+
+class PythonBinding : public Binding, public Reference {
+public:
+    PythonBinding(std::string name, py::object binding)
+        : Binding(readConvention(binding)), Reference(std::move(binding)), name(std::move(name)) {}
+
+    ~PythonBinding() override {
+        if (!Py_IsInitialized())
+            return;
+        py::gil_scoped_acquire gil;
+        py::error_scope keepPendingError;
+        try {
+            object.attr("close")();
+        } catch (py::error_already_set& error) {
+            error.discard_as_unraisable("closing a TorchOpForce");
+        }
+    }
+
+    std::optional<Replay> capture(const std::function<void()>& call) override {
+        return inPython(name, [&]() -> std::optional<Replay> {
+            py::object handles = object.attr("capture")(call);
+            if (handles.is_none())
+                return std::nullopt;
+            auto address = [&](const char* field) {
+                return reinterpret_cast<void*>(handles.attr(field).cast<uintptr_t>());
+            };
+            return Replay{address("graph"), address("stream"), address("overflow"),
+                          static_cast<int64_t*>(address("pair_count")),
+                          handles.attr("pair_capacity").cast<int64_t>()};
+        });
+    }
+
+    void rethrow() override {
+        inPython(name, [&] { object.attr("rethrow")(); });
+    }
+
+    void refresh() override {
+        inPython(name, [&] {
+            object.attr("refresh")();
+            convention = readConvention(object);
+        });
+    }
+
+    void warn(const std::string& message) override {
+        inPython(name, [&] { py::module_::import("warnings").attr("warn")(message); });
+    }
+
+private:
+    static Convention readConvention(const py::object& binding) {
+        auto [operatorName, isDouble, onDevice, lengthUnit, energyUnit, energyOffset] =
+            binding.attr("convention")()
+                .cast<std::tuple<std::string, bool, bool, double, double, double>>();
+        return {operatorName, isDouble, onDevice, lengthUnit, energyUnit, energyOffset};
+    }
+
+    const std::string name;
+};
+
+class PythonHost : public Host, Reference {
+public:
+    using Reference::Reference;
+
+    std::unique_ptr<Binding> bind(const TorchOpForce& force,
+                                  const Placement& placement) override {
+        return inPython(force.getOperatorName(), [&] {
+            return std::make_unique<PythonBinding>(
+                force.getOperatorName(),
+                object.attr("bind")(&force, placement.doublePrecision, placement.cudaDevice,
+                                    placement.unsharedReason));
+        });
+    }
+
+    Attributes save(const TorchOpForce& force) override {
+        return inPython(force.getOperatorName(),
+                        [&] { return object.attr("save")(&force).cast<Attributes>(); });
+    }
+
+    std::shared_ptr<Model> load(const std::string& name, const Attributes& data) override {
+        return inPython(name, [&] { return toModel(object.attr("load")(name, data)); });
+    }
+
+    std::shared_ptr<Model> copy(const TorchOpForce& force) override {
+        return inPython(force.getOperatorName(),
+                        [&] { return toModel(object.attr("copy")(&force)); });
+    }
+};
+
+} // namespace
+
+void installPythonHost(py::object module) {
+    Host::instance() = std::make_shared<PythonHost>(std::move(module));
+}
+
+py::object toPython(const std::shared_ptr<Model>& model) {
+    return model ? dynamic_cast<PythonModel&>(*model).object : py::none();
+}
+
+py::object toPython(Binding& binding) {
+    return dynamic_cast<PythonBinding&>(binding).object;
+}
+
+} // namespace TorchOpPlugin

@@ -1,0 +1,16 @@
+#pragma once
+
+// The hooks of Host.h, forwarded to the Python module openmmtorchop._host.
+
+#include "internal/Host.h"
+#include <pybind11/pybind11.h>
+
+namespace TorchOpPlugin {
+
+void installPythonHost(pybind11::object module);
+
+/** Get the Python object behind a C++ handle. None stands for null. */
+pybind11::object toPython(const std::shared_ptr<Model>& model);
+pybind11::object toPython(Binding& binding);
+
+} // namespace TorchOpPlugin
