@@ -3,9 +3,11 @@
 import itertools
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import openmm
+import torch
 from openmm import app, unit
 
 from molecules import paclitaxel
@@ -71,6 +73,18 @@ def geometry(context):
 
 def evaluate(name, numbers, positions, box=None):
     return energy_and_forces(make_context(make_system(name, numbers, box)[0], positions))
+
+
+def evaluate_traced(name, numbers, positions, box=None):
+    """Evaluate a model registered with compile=True from its traced graph, on a padded list.
+
+    Generating code from the graph is slow on a CPU, and is left to the tests on a GPU.
+    """
+    with mock.patch("torch.compile", side_effect=lambda graph, **options: graph) as compiler:
+        results = evaluate(name, numbers, positions, box)
+    compiler.assert_called_once()
+    assert isinstance(compiler.call_args.args[0], torch.fx.GraphModule)
+    return results
 
 
 def assert_same(actual, expected, energy_tolerance=1e-4, force_tolerance=1e-4):

@@ -56,6 +56,16 @@ def test_matches_the_calculator_with_coulomb_and_dispersion(checkpoint, box, cha
     checks.assert_same(checks.evaluate(name, numbers, positions, box), expected)
 
 
+@pytest.mark.parametrize(
+    "box", [None, checks.TRICLINIC, 2 * checks.TRICLINIC], ids=["vacuum", "small-box", "large-box"]
+)
+def test_traces_with_fixed_shapes(checkpoint, box):
+    numbers, positions = checks.fragment()
+    name = register_aimnet2(checks.new_name(), checkpoint, numbers, compile=True)
+    expected = makers(calculator_for(checkpoint), numbers, positions, box)
+    checks.assert_same(checks.evaluate_traced(name, numbers, positions, box), expected)
+
+
 def test_full_size_model_on_paclitaxel(tmp_path):
     numbers, positions = paclitaxel()
     path = architectures.save_aimnet2(tmp_path / "model.pt", envelope="cosine")

@@ -124,6 +124,15 @@ def test_head_charge_and_spin(elaborate, box):
     )
 
 
+def test_traces_with_fixed_shapes_and_ignores_padding(elaborate):
+    numbers, positions = checks.fragment()
+    calculator = calculator_for(elaborate, head="cheap")
+    expected = makers(calculator, numbers, positions, checks.TRICLINIC, charge=0, spin=1)
+    name = register_mace(checks.new_name(), calculator, numbers, compile=True)
+    actual = checks.evaluate_traced(name, numbers, positions, checks.TRICLINIC)
+    checks.assert_same(actual, expected, 1e-6, 1e-6)
+
+
 def test_without_self_energies(path, calculator):
     numbers, positions = checks.fragment()
     name = register_mace(checks.new_name(), path, numbers, self_energies=False)

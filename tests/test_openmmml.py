@@ -50,9 +50,21 @@ def files(tmp_path_factory):
     }
 
 
+def corrected_stock_ani(*arguments, **keywords):
+    """OpenMM-ML 1.8 gives its ANI forces per angstrom, where OpenMM takes them per nanometer."""
+    from openmmml.models import anipotential
+
+    energy, forces = anipotential.uncorrected(*arguments, **keywords)
+    return energy.item(), 10 * forces
+
+
 @pytest.fixture
 def downloads(files, monkeypatch):
     """Answer every makers' loader from local files, and list what was asked for."""
+    from openmmml.models import anipotential
+
+    monkeypatch.setattr(anipotential, "uncorrected", anipotential._computeANI, raising=False)
+    monkeypatch.setattr(anipotential, "_computeANI", corrected_stock_ani)
     asked = []
 
     def answer(target, make):
@@ -164,6 +176,19 @@ def test_create_mixed_system(name, interpolate, water, downloads):
         positions,
         parameters=(0.0, 0.3, 1.0) if interpolate else (None,),
     )
+
+
+def test_ani_forces_are_the_gradient_of_the_stock_energy(downloads):
+    topology, positions = molecule()
+    ours = checks.make_context(potential("torchop-ani2x").createSystem(topology), positions)
+    forces = checks.energy_and_forces(ours)[1]
+    step = 0.01 * forces / np.linalg.norm(forces)
+    stock = potential("ani2x").createSystem(topology)
+    downhill, uphill = (
+        checks.energy_and_forces(checks.make_context(stock, positions + sign * step))[0]
+        for sign in (1, -1)
+    )
+    assert uphill - downhill == pytest.approx(2 * np.sum(forces * step), rel=0.03)
 
 
 def test_link_atoms(downloads):

@@ -72,6 +72,14 @@ def test_full_size_checkpoint_on_paclitaxel(kind, tmp_path):
     checks.assert_same(checks.evaluate(name, numbers, positions), expected)
 
 
+def test_traces_with_fixed_shapes():
+    numbers, positions = checks.fragment()
+    model = perturbed(architectures.tensornet(small=True, model="tensornet2", coulomb_cutoff=5.1))
+    name = register_torchmdnet(checks.new_name(), model, numbers, compile=True)
+    actual = checks.evaluate_traced(name, numbers, positions, checks.TRICLINIC)
+    checks.assert_same(actual, makers(model, numbers, positions, checks.TRICLINIC))
+
+
 def test_self_energies_are_summed_in_float64():
     numbers, positions = checks.fragment()
     model = architectures.tensornet(small=True, **ATOMREF)
