@@ -153,6 +153,8 @@ class AimNet2(nn.Module):
         """Sum the neighbors' values over the basis: `[atom, value, shell, 4]` for each."""
         shells, count = basis.shape[:2]
         stacked = torch.cat([value.expand(-1, -1, shells).permute(2, 0, 1) for value in values], 2)
+        # The compiler keeps the strides of a lone tensor in `cat`, and the trace would not.
+        stacked = stacked.clone(memory_format=torch.contiguous_format)
         if partners is None:
             moments = torch.bmm(basis.flatten(1, 2), stacked).unflatten(1, (count, 4))
         else:
