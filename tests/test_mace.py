@@ -149,7 +149,7 @@ def test_other_classes_run_the_makers_code_and_say_so(path, calculator, box):
     class Doubled(type(model)):
         def forward(self, *arguments, **keywords):
             outputs = super().forward(*arguments, **keywords)
-            return {key: 2 * outputs[key] for key in ("interaction_energy", "forces")}
+            return {key: 2 * outputs[key] for key in ("energy", "forces")}
 
     model.__class__ = Doubled
     with pytest.warns(RuntimeWarning, match="eagerly.*Doubled"):

@@ -233,13 +233,14 @@ class Mace(nn.Module):
             "pbc": torch.full((3,), box is not None, device=positions.device),
             "cell": cell,
             "rcell": 2 * math.pi * torch.linalg.inv(cell.T),
-            "volume": torch.linalg.det(cell),
+            "volume": torch.linalg.det(cell).reshape(1),
             "external_field": positions.new_zeros(1, 3),
             "fermi_level": positions.new_zeros(1),
         }
         with torch.enable_grad():
             outputs = self._call(inputs, compute_force=True)
-        return {"energy": self._energy(outputs).detach(), "forces": outputs["forces"].detach()}
+        # PolarMACE leaves its electrostatics out of "interaction_energy".
+        return {"energy": outputs["energy"].detach(), "forces": outputs["forces"].detach()}
 
     def _call(self, inputs: dict[str, Tensor], compute_force: bool) -> dict[str, Tensor]:
         constants = dict(self.named_buffers(recurse=False))
@@ -247,13 +248,6 @@ class Mace(nn.Module):
         with torch.jit.optimized_execution(False):
             outputs: dict[str, Tensor] = self.model(constants | inputs, compute_force=compute_force)
         return outputs
-
-    def _energy(self, outputs: dict[str, Tensor]) -> Tensor:
-        # With the self energies zeroed the two differ by a constant that depends on the charge.
-        key = (
-            "energy" if self.total or "interaction_energy" not in outputs else "interaction_energy"
-        )
-        return outputs[key][0]
 
 
 class LocalMace(Mace):
@@ -281,4 +275,7 @@ class LocalMace(Mace):
             "edge_index": torch.where(neighbors.mask, neighbors.edge_index, count),
             "cell": positions.new_zeros(3, 3),
         }
-        return self._energy(self._call(inputs, compute_force=False))
+        outputs = self._call(inputs, compute_force=False)
+        # With the self energies zeroed, the two differ by a constant that depends on the charge.
+        interaction = outputs.get("interaction_energy", outputs["energy"])
+        return (outputs["energy"] if self.total else interaction)[0]
