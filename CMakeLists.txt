@@ -3,7 +3,7 @@ project(OpenMMTorchOp LANGUAGES CXX)
 
 option(TORCHOP_CUDA "Build the CUDA plugin" ON)
 option(TORCHOP_OPENCL "Build the OpenCL plugin" ON)
-option(TORCHOP_PYTHON "Build the Python module, and install in the layout of a wheel" ${SKBUILD})
+option(TORCHOP_PYTHON "Build the Python module, and install in the layout of a wheel" OFF)
 option(TORCHOP_TESTS "Build the C++ tests, which need torch's headers and libraries" OFF)
 option(TORCHOP_WERROR "Treat warnings as errors" OFF)
 

@@ -63,6 +63,9 @@ public:
     /** Make a Context use the model's current weights. The force may be nested in another. */
     void updateParametersInContext(OpenMM::Context& context);
 
+    /** A token that expires with the force, for wrappers that may outlive the owning System. */
+    std::weak_ptr<void> getLifetime() const { return lifetime; }
+
 protected:
     OpenMM::ForceImpl* createImpl() const override;
 
@@ -75,6 +78,7 @@ private:
     std::vector<std::pair<std::string, double>> parameters;
     std::vector<int> derivatives;
     std::shared_ptr<Model> ownModel;
+    std::shared_ptr<void> lifetime = std::make_shared<char>();
     bool usePeriodic = false;
     bool embedModel = true;
 };

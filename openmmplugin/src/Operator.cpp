@@ -41,8 +41,9 @@ Operator::Operator(const TorchOpForce& force, int numSystemParticles, const Plac
       activityUnderWay(TorchOpActivity::current().id) {
     for (int particle : particles)
         if (particle >= numSystemParticles)
-            fail("particle index " + std::to_string(particle) + " is out of range; the System has " +
-                 std::to_string(numSystemParticles) + " particles");
+            fail("particle index " + std::to_string(particle) +
+                 " is out of range; the System has " + std::to_string(numSystemParticles) +
+                 " particles");
     bool torchHasCuda = TorchAbi::get().aoti_torch_get_current_cuda_stream != nullptr;
     if (Host::instance())
         binding = Host::instance()->bind(force, placement);

@@ -19,7 +19,8 @@ static bool isAboutToReorder(ComputeContext& cc) {
 
 CheckedScatter::CheckedScatter(CudaContext& cu, Operator& op, ComputeProgram& program,
                                ArrayInterface& targets)
-    : cu(cu), op(op), memory(cu.getContext(), sizeof(Report) + op.derivativeNames.size() * sizeof(double)),
+    : cu(cu), op(op),
+      memory(cu.getContext(), sizeof(Report) + op.derivativeNames.size() * sizeof(double)),
       report(*static_cast<Report*>(memory.data)),
       derivatives(reinterpret_cast<double*>(&report + 1)),
       kernel(program->createKernel("scatterTensors")) {

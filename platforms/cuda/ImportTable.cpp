@@ -19,7 +19,7 @@ static dl_phdr_info findLibrary(const void* address) {
         [](dl_phdr_info* library, size_t, void* data) {
             auto& wanted = *static_cast<Search*>(data);
             for (int i = 0; i < library->dlpi_phnum; i++) {
-                const ElfW(Phdr)& segment = library->dlpi_phdr[i];
+                const ElfW(Phdr) & segment = library->dlpi_phdr[i];
                 if (segment.p_type == PT_LOAD &&
                     wanted.address - library->dlpi_addr - segment.p_vaddr < segment.p_memsz)
                     wanted.found = *library;
@@ -35,10 +35,11 @@ ImportTable::ImportTable(const void* address) {
     const size_t base = library.dlpi_addr;
     std::map<int64_t, size_t> dynamic;
     for (int i = 0; i < library.dlpi_phnum; i++) {
-        const ElfW(Phdr)& segment = library.dlpi_phdr[i];
+        const ElfW(Phdr) & segment = library.dlpi_phdr[i];
         size_t start = base + segment.p_vaddr;
         if (segment.p_type == PT_DYNAMIC)
-            for (auto* entry = reinterpret_cast<ElfW(Dyn)*>(start); entry->d_tag != DT_NULL; entry++)
+            for (auto* entry = reinterpret_cast<ElfW(Dyn)*>(start); entry->d_tag != DT_NULL;
+                 entry++)
                 dynamic[entry->d_tag] = entry->d_un.d_val;
         if (segment.p_type == PT_GNU_RELRO) {
             lockedBegin = pageOf(start);

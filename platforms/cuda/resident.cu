@@ -42,7 +42,8 @@ extern "C" __global__ void gatherTensors(const real4* posq, const real4* posqCor
     }
 }
 
-/** Name the gravest fault, as Operator::evaluateOnHost does. This is rare, so one thread does it. */
+/** Name the gravest fault, as Operator::evaluateOnHost does. This is rare, so one thread does it.
+ */
 __device__ int2 diagnose(TensorView energy, TensorView forces, TensorView derivatives, int numRows,
                          int numDerivatives, double forceUnit, const bool* overflow) {
     if (overflow != 0 && *overflow)
@@ -98,7 +99,8 @@ scatterTensors(mm_ulong* forceBuffer, int paddedNumAtoms, const int* targets, in
         savedCorrection[i] = posqCorrection[i];
         savedVelm[i] = velm[i];
     }
-    int2 fault = diagnose(energy, forces, derivatives, numRows, numDerivatives, forceUnit, overflow);
+    int2 fault =
+        diagnose(energy, forces, derivatives, numRows, numDerivatives, forceUnit, overflow);
     report->faultStep = step;
     report->faultTime = time;
     report->faultIndex = fault.y;

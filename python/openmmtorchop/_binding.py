@@ -199,7 +199,8 @@ class Binding:
     def close(self) -> None:
         internals.destroy(self._library)
         self._drop_graph()
-        del self._runner, self._library
+        # torch keeps an operator's Python kernel for good, and through it this object.
+        vars(self).clear()
 
     def _drop_graph(self) -> None:
         with torch_context(self.device):

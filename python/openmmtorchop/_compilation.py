@@ -91,6 +91,10 @@ def _trace_with_forces(
 
     graph = internals.trace(evaluate, [*inputs, *(pairs or ())], symbolic=symbolic)
     graph.graph.eliminate_dead_code()
+    # The compiler may choose other strides, under which what was a view takes a copy.
+    for view in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
+        for node in graph.graph.find_nodes(op="call_function", target=view):
+            node.target = torch.ops.aten.reshape.default
     weights = _lift_constants(graph)
     sizes = [*inputs, *weights, *(() if symbolic else pairs or ())]
     key: Any = (graph.code, *((t.shape, t.stride(), t.dtype, t.device) for t in sizes))

@@ -40,6 +40,8 @@ def take_interrupt() -> BaseException | None:
 
 def summarize(error: BaseException) -> str:
     """Give an exception's type and first line, and the line of the model that raised it."""
+    # The compiler wraps its errors in one that says nothing.
+    error = getattr(error, "inner_exception", error)
     text = type(error).__name__
     if lines := str(error).strip().splitlines():
         text += f": {lines[0][:300]}"

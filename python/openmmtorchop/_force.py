@@ -27,8 +27,8 @@ class TorchOpForce(openmm.Force):  # type: ignore[misc]
             looked up when a Context is made.
     """
 
-    # All state is in C++. This only keeps alive the System or force that a wrapper came from.
-    __slots__ = ("_owner",)
+    # All state is in C++. `_owner` keeps alive the System or force that a wrapper came from.
+    __slots__ = ("_handle", "_owner")
 
     def __init__(self, name: str) -> None:
         if not qualify(name).partition("::")[2]:
@@ -36,16 +36,23 @@ class TorchOpForce(openmm.Force):  # type: ignore[misc]
         # Only SWIG can make a wrapper that OpenMM accepts, and deserializing has it make one.
         xml = _EMPTY_FORCE.format(escape(qualify(name), {'"': "&quot;"}))
         with _native.Activity(_native.Kind.BUILDING):
-            self.this = openmm._openmm.XmlSerializer__deserializeForce(xml).this
+            self._adopt(openmm._openmm.XmlSerializer__deserializeForce(xml))
+
+    def __setstate__(self, xml: str) -> None:
+        self._adopt(openmm.XmlSerializer.deserialize(xml))
+
+    def _adopt(self, force: openmm.Force) -> None:
+        self.this = force.this
+        self._handle = _native.handle_of(int(force.this))
 
     @property
     def _cpp(self) -> Any:
-        return _native.as_force(int(self.this))
+        return self._handle.get()
 
     @staticmethod
     def isinstance(force: Any) -> bool:
         """Tell whether a force is a TorchOpForce, whatever the class of its wrapper."""
-        return isinstance(force, openmm.Force) and _native.as_force(int(force.this)) is not None
+        return isinstance(force, openmm.Force) and _native.handle_of(int(force.this)) is not None
 
     @staticmethod
     def cast(force: Any) -> "TorchOpForce":
@@ -55,7 +62,7 @@ class TorchOpForce(openmm.Force):  # type: ignore[misc]
         if not TorchOpForce.isinstance(force):
             raise TypeError(f"a {type(force).__name__} is not a TorchOpForce")
         wrapper = object.__new__(TorchOpForce)
-        wrapper.this = force.this
+        wrapper._adopt(force)
         return wrapper
 
     def getOperatorName(self) -> str:
@@ -67,7 +74,9 @@ class TorchOpForce(openmm.Force):  # type: ignore[misc]
         try:
             return (self._cpp.getOwnModel() or resolve(self.getOperatorName())).model
         except ModelError as error:
-            raise openmm.OpenMMException(f"TorchOpForce '{self.getOperatorName()}': {error}") from None
+            raise openmm.OpenMMException(
+                f"TorchOpForce '{self.getOperatorName()}': {error}"
+            ) from None
 
     def setUsesPeriodicBoundaryConditions(self, periodic: bool) -> None:
         """Set whether the model is periodic, and so is given `box` and periodic `neighbors`."""

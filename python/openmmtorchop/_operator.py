@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import _torch_internals as internals
 from ._evaluation import Evaluation, Inputs, Outputs
 from ._potential import Potential
 from ._relocation import moved, weights_dtype
@@ -17,26 +18,32 @@ class PublicOperator:
     """Takes the model's own arguments, and returns `(energy, forces)`, all in OpenMM's units."""
 
     def __init__(self, potential: Potential, signature: Signature) -> None:
-        self._potential = potential
+        self.potential = potential
         self._signature = signature
         self._arguments = [a for a in signature.arguments[1:] if a.name != "neighbors"]
         if potential.cutoff is not None and all(a.name != "box" for a in self._arguments):
             self._arguments.append(Argument("box", required=False))
 
-    def define(self, name: str) -> torch.library.Library:
+    def define(self, name: str) -> None:
         namespace, _, operator = name.partition("::")
-        library = torch.library.Library(namespace, "FRAGMENT")
+        library = self._library = torch.library.Library(namespace, "FRAGMENT")
         library.define(operator + self._schema())
         library.impl(operator, self._run, "CompositeExplicitAutograd")
         torch.library.register_fake(name, _fake, lib=library)
         torch.library.register_autograd(name, self._backward, setup_context=_save, lib=library)
-        return library
+
+    def remove(self) -> None:
+        internals.destroy(self._library)
+        # torch keeps the backward function for good, and through it this object.
+        del self.potential, self._library
 
     def _schema(self) -> str:
         declarations, required = ["Tensor positions"], True
         for index, argument in enumerate(self._arguments):
             required = required and argument.required
-            is_plain = re.fullmatch(r"\w+", argument.name, re.ASCII) and argument.name != "positions"
+            is_plain = (
+                re.fullmatch(r"\w+", argument.name, re.ASCII) and argument.name != "positions"
+            )
             name = argument.name if is_plain else f"argument{index}"
             declarations.append(f"Tensor {name}" if required else f"Tensor? {name}=None")
         return f"({', '.join(declarations)}) -> (Tensor, Tensor)"
@@ -44,7 +51,7 @@ class PublicOperator:
     def _evaluate(
         self, positions: Tensor, others: Sequence[Tensor | None], derivatives: Sequence[str] = ()
     ) -> Outputs:
-        potential = self._potential
+        potential = self.potential
         pairs = zip(self._arguments, others, strict=False)
         values = {argument.name: value for argument, value in pairs if value is not None}
         box = values.pop("box", None)
@@ -67,7 +74,7 @@ class PublicOperator:
             return evaluation(model, inputs, evaluation.find_pairs(inputs)).checked()
 
     def _run(self, positions: Tensor, *others: Tensor | None) -> tuple[Tensor, Tensor]:
-        potential = self._potential
+        potential = self.potential
         outputs = self._evaluate(positions, others)
         energy = outputs.energy.to(positions.device, torch.float64).reshape(())
         forces = outputs.forces.to(positions) * (potential.energy_unit / potential.length_unit)
@@ -80,9 +87,9 @@ class PublicOperator:
             gradient = None
             if needed:
                 name, value = self._arguments[index].name, others[index]
-                length = self._potential.length_unit if name == "box" else 1.0
+                length = self.potential.length_unit if name == "box" else 1.0
                 slope = self._evaluate(positions, others, [name]).derivatives.to(value)
-                gradient = slope.reshape(value.shape) * seed * self._potential.energy_unit / length
+                gradient = slope.reshape(value.shape) * seed * self.potential.energy_unit / length
             gradients.append(gradient)
         return tuple(gradients)
 

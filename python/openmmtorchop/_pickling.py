@@ -46,6 +46,8 @@ def _reduce_torch_object(part: Any) -> Any:
         return load_itself, (inner,)
     if isinstance(part, torch.jit.ScriptModule | torch.jit.ScriptFunction):
         return load_script, (part.save_to_buffer(),)
+    if (program := internals.reexport(part)) is not None:
+        return load_module_of, (program,)
     if isinstance(part, torch.export.ExportedProgram):
         buffer = io.BytesIO()
         program = copy_program(part, _CPU)
@@ -77,6 +79,10 @@ def load_script(data: bytes) -> Any:
 
 def load_exported(data: bytes) -> Any:
     return torch.export.load(io.BytesIO(data))
+
+
+def load_module_of(program: torch.export.ExportedProgram) -> Any:
+    return program.module()
 
 
 def load_operator(name: str) -> Any:

@@ -3,7 +3,7 @@
 import difflib
 import re
 import threading
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from openmm import unit
@@ -18,13 +18,7 @@ from ._units import energy_in_kj_per_mol, length_in_nm
 _DEFAULT_NAMESPACE = "torchop"
 _RESERVED_NAMESPACES = ("aten", "prim", "prims", "openmmtorchop", "openmmtorchop_bound")
 
-
-class _Entry(NamedTuple):
-    potential: Potential
-    library: torch.library.Library
-
-
-_entries: dict[str, _Entry] = {}
+_entries: dict[str, PublicOperator] = {}
 _lock = threading.RLock()
 
 
@@ -104,7 +98,8 @@ def register(
                 f"'{name}' is already an operator that was not made by register. Pass that name "
                 "straight to TorchOpForce, or choose another"
             )
-        _entries[name] = _Entry(potential, operator.define(name))
+        operator.define(name)
+        _entries[name] = operator
     return name
 
 
@@ -114,7 +109,7 @@ def unregister(name: str) -> None:
     with _lock:
         if name not in _entries:
             raise ValueError(f"'{name}' is not registered.{_suggest(name, list(_entries))}")
-        internals.destroy(_entries.pop(name).library)
+        _entries.pop(name).remove()
 
 
 def qualify(name: str) -> str:

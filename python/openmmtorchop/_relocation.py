@@ -133,7 +133,8 @@ def _parts(whole: Any) -> list[Any]:
     if isinstance(whole, dict):
         return list(whole.values())
     if isinstance(whole, list | tuple):
-        return list(whole)
+        # Subclasses may redefine length and iteration, as e3nn's do.
+        return [*(tuple if isinstance(whole, tuple) else list).__iter__(whole)]
     if isinstance(whole, types.MethodType):
         return [whole.__func__, whole.__self__]
     if isinstance(whole, functools.partial):

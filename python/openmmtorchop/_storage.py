@@ -122,7 +122,9 @@ def _unpack(text: str, checksum: str, size: int) -> bytes:
     stream = zlib.decompressobj()
     data = stream.decompress(compressed, size + 1)
     if len(data) > size:
-        raise ModelError(f"the saved model expands past its stated size, the limit of {size:,} bytes")
+        raise ModelError(
+            f"the saved model expands past its stated size, the limit of {size:,} bytes"
+        )
     if len(data) < size or not stream.eof:
         raise ModelError(f"the saved model is truncated: it has {len(data):,} of {size:,} bytes")
     return data

@@ -71,6 +71,18 @@ def exported_keywords(model: Any) -> set[str]:
     return set() if spec is None else set(spec.unflatten([None] * spec.num_leaves)[1])
 
 
+def reexport(model: Any) -> torch.export.ExportedProgram | None:
+    """Turn the result of `ExportedProgram.module()`, which does not pickle, back into a program."""
+    if not isinstance(model, torch.fx.GraphModule) or not hasattr(model, "range_constraints"):
+        return None
+    device = next((p.device for p in model.parameters()), torch.device("cpu"))
+    examples = [node.meta["val"] for node in model.graph.find_nodes(op="placeholder")]
+    if any(isinstance(size, torch.SymInt) for example in examples for size in example.shape):
+        raise TypeError("register the ExportedProgram itself, not its module(), to save it")
+    tensors = [torch.zeros(e.shape, dtype=e.dtype, device=device) for e in examples]
+    return torch.export.export(model, *model._in_spec.unflatten(tensors))
+
+
 def trace(function: Callable[..., Any], tensors: list[torch.Tensor], *, symbolic: bool) -> Any:
     """Record the operators that a function runs, those of autograd included, as a GraphModule.
 

@@ -15,6 +15,8 @@ from ._evaluation import Inputs, Outputs
 _TOLERANCE = {torch.float64: 1e-6, torch.float32: 1e-3}
 _HALF_TOLERANCE = 5e-2
 _NUDGE_NM = 0.005
+# Rounding is all there is to compare when the true result is zero.
+_SMALLEST_SCALE = 1e-4
 
 
 class Probes:
@@ -65,7 +67,7 @@ class Probes:
             ):
                 difference = (got.reshape(wanted.shape) - wanted)[wanted.isfinite()]
                 error = float(difference.double().norm())
-                if not error <= self._tolerance * scale:
+                if not error <= self._tolerance * max(scale, _SMALLEST_SCALE):
                     return f"the difference in {what} is {error:.3g}, on a scale of {scale:.3g}"
         return None
 

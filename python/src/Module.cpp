@@ -37,6 +37,19 @@ struct ActivityBlock {
     }
 };
 
+/** A pointer to a force that knows when the force is gone. */
+struct ForceHandle {
+    TorchOpForce* force;
+    std::weak_ptr<void> lifetime;
+
+    TorchOpForce* get() const {
+        if (lifetime.expired())
+            throw OpenMM::OpenMMException("This TorchOpForce has been deleted by the System that "
+                                          "owned it. Keep the System, or make a new force");
+        return force;
+    }
+};
+
 void defineForce(py::module_& module) {
     using F = TorchOpForce;
     py::class_<F, std::unique_ptr<F, py::nodelete>>(module, "Force")
@@ -58,14 +71,19 @@ void defineForce(py::module_& module) {
         .def("setEmbedModel", &F::setEmbedModel)
         .def("getOwnModel", [](const F& force) { return toPython(force.getOwnModel()); })
         .def("updateParametersInContext",
-             [](F& force, uintptr_t context) { force.updateParametersInContext(asContext(context)); })
+             [](F& force, uintptr_t context) {
+                 force.updateParametersInContext(asContext(context));
+             })
         .def("getBindings", [](const F& force, uintptr_t context) {
             return bindingsOf(findInstances(asContext(context), force));
         });
-    module.def(
-        "as_force",
-        [](uintptr_t force) { return dynamic_cast<F*>(reinterpret_cast<OpenMM::Force*>(force)); },
-        py::return_value_policy::reference);
+    py::class_<ForceHandle>(module, "ForceHandle")
+        .def("get", &ForceHandle::get, py::return_value_policy::reference);
+    module.def("handle_of", [](uintptr_t address) -> std::optional<ForceHandle> {
+        if (auto* force = dynamic_cast<F*>(reinterpret_cast<OpenMM::Force*>(address)))
+            return ForceHandle{force, force->getLifetime()};
+        return std::nullopt;
+    });
 }
 
 } // namespace

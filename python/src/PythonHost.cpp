@@ -108,8 +108,7 @@ class PythonHost : public Host, Reference {
 public:
     using Reference::Reference;
 
-    std::unique_ptr<Binding> bind(const TorchOpForce& force,
-                                  const Placement& placement) override {
+    std::unique_ptr<Binding> bind(const TorchOpForce& force, const Placement& placement) override {
         return inPython(force.getOperatorName(), [&] {
             return std::make_unique<PythonBinding>(
                 force.getOperatorName(),

@@ -77,7 +77,8 @@ public:
     /** Encode the force's model. The result is empty if it is to be saved by name. */
     virtual Attributes save(const TorchOpForce& force) = 0;
     /** Decode what save() gave. For a force saved by name, check that the operator exists. */
-    virtual std::shared_ptr<Model> load(const std::string& operatorName, const Attributes& data) = 0;
+    virtual std::shared_ptr<Model> load(const std::string& operatorName,
+                                        const Attributes& data) = 0;
     /** Make an independent copy of the force's model, if it has one. */
     virtual std::shared_ptr<Model> copy(const TorchOpForce& force) = 0;
 

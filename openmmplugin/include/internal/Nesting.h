@@ -15,7 +15,8 @@ bool holdsTorchOpForce(const OpenMM::System& system);
 std::vector<TorchOpForceImpl*> findInstances(OpenMM::Context& context);
 
 /** The instances of one force: two inside an ATMForce, else one. Throws if there is none. */
-std::vector<TorchOpForceImpl*> findInstances(OpenMM::ContextImpl& context, const TorchOpForce& force);
+std::vector<TorchOpForceImpl*> findInstances(OpenMM::ContextImpl& context,
+                                             const TorchOpForce& force);
 std::vector<TorchOpForceImpl*> findInstances(OpenMM::Context& context, const TorchOpForce& force);
 
 /** Have a platform call setEnclosingContexts() on each nested kernel as Contexts are made. */
