@@ -14,7 +14,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from openmmtorchop._neighbors import neighbor_list
+from openmmtorchop import neighbor_list
 
 CUTOFF = 5.0
 ATOMS_PER_CUBIC_ANGSTROM = 0.1

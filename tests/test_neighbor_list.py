@@ -12,7 +12,8 @@ import pytest
 import torch
 from ase.neighborlist import primitive_neighbor_list
 
-from openmmtorchop._neighbors import Neighbors, check_count, cpu, cuda, neighbor_list
+from openmmtorchop import Neighbors, neighbor_list
+from openmmtorchop._neighbors import check_count, cpu, cuda
 from openmmtorchop._neighbors.kernels import Tile
 from openmmtorchop._neighbors.kernels.cell_list import hash_table
 

@@ -8,13 +8,8 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from openmmtorchop._neighbors import (
-    check_count,
-    cuda,
-    find_pairs,
-    neighbor_list,
-    with_vectors,
-)
+from openmmtorchop import neighbor_list
+from openmmtorchop._neighbors import check_count, cuda, find_pairs, with_vectors
 
 CUTOFF = 3.0
 MAX_PAIRS = 400
@@ -203,7 +198,7 @@ def test_the_operator_checks_arguments_that_bypass_the_function(device):
 
 
 def test_import_loads_neither_triton_nor_vesin():
-    code = "import sys, openmmtorchop._neighbors; print({'triton', 'vesin'} & set(sys.modules))"
+    code = "import sys, openmmtorchop; print({'triton', 'vesin'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
