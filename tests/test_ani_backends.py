@@ -4,10 +4,12 @@ import copy
 import importlib
 import itertools
 import math
+import multiprocessing
 import os
 import pickle
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import pytest
@@ -179,6 +181,34 @@ def test_kernels_match_torch_in_the_interpreter():
     )
     for result, case in zip(pickle.loads(output), inputs, strict=True):
         assert_matches_torch(result, case, 1e-7)
+
+
+def machine_code(inputs):
+    """Compile what an evaluation would launch, and return its PTX."""
+    import triton
+
+    from openmmtorchop.models._ani import triton_backend
+    from test_neighbor_list_kernels import Hopper
+
+    triton.runtime.driver.set_active(Hopper())
+    launch = triton.JITFunction.run
+    code = []
+
+    def compile_only(self, *args, **kwargs):
+        code.append(launch(self, *args, **(kwargs | {"warmup": True})).asm["ptx"])
+
+    triton.JITFunction.run = compile_only
+    triton_backend.evaluate(*inputs)
+    return code
+
+
+def test_kernels_compile_without_tf32(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    inputs = arguments(load(random_state([2, 0, 1])).float(), cloud(3, 2.0).float())
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        code = pool.submit(machine_code, inputs).result()
+    assert len(code) == 7
+    assert not any(".tf32" in ptx for ptx in code)
 
 
 def test_operator_follows_torchs_rules():

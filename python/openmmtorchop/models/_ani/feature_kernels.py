@@ -144,7 +144,7 @@ def _sum_members(gradient, valid, member_stride, MEMBERS: tl.constexpr):
     return total
 
 
-@triton.jit(do_not_specialize=["num_pairs"])
+@triton.jit(do_not_specialize=["num_pairs"], do_not_specialize_on_alignment=["neighbors"])
 def radial_features(
     centers,
     neighbors,
@@ -369,7 +369,7 @@ def _angular_forces(
     return reaction
 
 
-@triton.jit(do_not_specialize=["member_stride"])
+@triton.jit(do_not_specialize=["member_stride"], do_not_specialize_on_alignment=["neighbors"])
 def feature_forces(
     neighbors,
     vectors,
