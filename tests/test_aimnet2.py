@@ -127,6 +127,13 @@ def test_lone_ion(checkpoint, box):
     assert not forces.any()
 
 
+def test_large_system_without_neighbors(checkpoint):
+    numbers, positions = [17] * 300, np.arange(300)[:, None] * np.array([16.0, 0, 0])
+    name = register_aimnet2(checks.new_name(), checkpoint, numbers, charge=-100)
+    expected = makers(calculator_for(checkpoint), numbers, positions, charge=-100)
+    checks.assert_same(checks.evaluate(name, numbers, positions), expected, energy_tolerance=1e-3)
+
+
 def test_open_shell_and_its_extra_outputs(tmp_path):
     numbers, positions = checks.fragment()
     path = architectures.save_aimnet2(tmp_path / "model.pt", small=True, open_shell=True)

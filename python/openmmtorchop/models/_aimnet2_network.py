@@ -109,11 +109,12 @@ class AimNet2(nn.Module):
         ranks = bounds[:-1, None] + torch.arange(self.max_neighbors, device=device)
         mask = ranks < bounds[1:, None]
         chosen = torch.searchsorted(before, ranks, right=True) - 1
-        # An empty slot can point one past the last pair.
-        partners = nn.functional.pad(pairs.second, (0, 1))[chosen]
-        vectors = nn.functional.pad(pairs.vectors, (0, 0, 0, 1))[chosen]
+        chosen = torch.where(mask, chosen, 0)
         overflow = (bounds[1:] - bounds[:-1] > self.max_neighbors).any()
-        return partners, vectors, mask, overflow
+        if pairs.mask.shape[0] == 0:
+            # Summing no vectors gives zeros that autograd can still follow to the positions.
+            return chosen, pairs.vectors.sum(0).expand(*mask.shape, 3), mask, overflow
+        return pairs.second[chosen], pairs.vectors[chosen], mask, overflow
 
     def _basis(self, vectors: Tensor, mask: Tensor) -> Tensor:
         """Return `[shell, atom, 4, neighbor]`: each Gaussian shell times 1 and the direction."""
