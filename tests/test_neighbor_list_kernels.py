@@ -51,5 +51,5 @@ def test_kernels_compile_once_whatever_the_sizes_cutoff_and_switches(monkeypatch
     ]
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         hashes = pool.submit(compile_searches, searches).result()
-    assert [len(kernels) for kernels in hashes] == [6] * 4
+    assert [len(kernels) for kernels in hashes] == [7] * 4
     assert hashes[0] == hashes[1] == hashes[2] != hashes[3]

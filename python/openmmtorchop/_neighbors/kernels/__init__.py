@@ -2,8 +2,7 @@
 
 Both algorithms search twice: once to count each atom's pairs, and once to write them at the
 offsets that the counts give. That sorts the list and makes its order independent of scheduling.
-The two passes are one compiled kernel with a run-time switch, so they cannot round differently and
-disagree about a pair. Only the dtype and the presence of a box select another compiled kernel.
+Only the dtype and the presence of a box select another compiled kernel.
 """
 
 from .all_pairs import AllPairs

@@ -381,7 +381,8 @@ def _expand(
     code = tl.load(error)
     total = tl.where(code < 0, code.to(tl.int64), tl.load(ends + n - 1))
     tl.store(num_pairs, total, tl.program_id(0) == 0)
-    slot = tl.program_id(0).to(tl.int64) * _SLOTS_PER_PROGRAM + tl.arange(0, _SLOTS_PER_PROGRAM)
+    first = tl.program_id(0).to(tl.int64) * _SLOTS_PER_PROGRAM
+    slot = first + tl.arange(0, _SLOTS_PER_PROGRAM)
     real = slot < tl.minimum(total, length)
     record = tl.load(edge_index + slot, real, 0)
     i, j = (record >> 32).to(tl.int32), record.to(tl.int32)
@@ -397,7 +398,7 @@ def _expand(
         shift = add(cast(cast((x, y, z), tl.int32), dtype), unwrap)
         vector = add(vector, to_cartesian(shift, load_box(box)))
     store_pairs(out, slot, real, i, j, vector, shift)
-    finish_slots(out, slot, total, n, padding)
+    finish_slots(out, first, total, n, padding, _SLOTS_PER_PROGRAM)
 
 
 @triton.jit

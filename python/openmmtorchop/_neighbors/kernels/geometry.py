@@ -51,13 +51,13 @@ def subtract(u: tl.tuple, v: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def scale(v: tl.tuple, factor: tl.tensor) -> tl.tuple:
+def _scale(v: tl.tuple, factor: tl.tensor) -> tl.tuple:
     return v[0] * factor, v[1] * factor, v[2] * factor
 
 
 @triton.jit
 def dot(u: tl.tuple, v: tl.tuple) -> tl.tensor:
-    return u[0] * v[0] + u[1] * v[1] + u[2] * v[2]
+    return tl.fma(u[2], v[2], tl.fma(u[1], v[1], u[0] * v[0]))
 
 
 @triton.jit
@@ -67,7 +67,8 @@ def _cross(u: tl.tuple, v: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def to_cartesian(v: tl.tuple, box: tl.tuple) -> tl.tuple:
-    return add(add(scale(box[0], v[0]), scale(box[1], v[1])), scale(box[2], v[2]))
+    a, b, c = box
+    return dot(v, (a[0], b[0], c[0])), dot(v, (a[1], b[1], c[1])), dot(v, (a[2], b[2], c[2]))
 
 
 @triton.jit
@@ -85,8 +86,12 @@ def invert(box: tl.tuple, cutoff: tl.tensor) -> tl.tuple:
     edges = tl.sqrt(dot(a, a) * dot(b, b) * dot(c, c))
     regular = (tl.abs(volume) > edges * _MIN_RELATIVE_VOLUME) & (tl.abs(volume) < _INFINITY)
     factor = 1 / volume
-    u, v, w = scale(_cross(b, c), factor), scale(_cross(c, a), factor), scale(_cross(a, b), factor)
-    reach = scale((tl.sqrt(dot(u, u)), tl.sqrt(dot(v, v)), tl.sqrt(dot(w, w))), cutoff)
+    u, v, w = (
+        _scale(_cross(b, c), factor),
+        _scale(_cross(c, a), factor),
+        _scale(_cross(a, b), factor),
+    )
+    reach = _scale((tl.sqrt(dot(u, u)), tl.sqrt(dot(v, v)), tl.sqrt(dot(w, w))), cutoff)
     images = tl.floor(2 * reach[0] + 1) * tl.floor(2 * reach[1] + 1) * tl.floor(2 * reach[2] + 1)
     code = tl.where(regular, tl.where(images <= _MAX_IMAGES, 0, _TOO_MANY_IMAGES), _BAD_BOX)
     return (u, v, w), reach, images, code

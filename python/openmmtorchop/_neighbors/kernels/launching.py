@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-# Without fused multiply-adds, which the compiler may place differently in each copy of a loop, a
-# distance has the same bits in both passes and in both directions.
+# The compiler may fuse multiply-adds differently in each copy of a loop. With only the explicit
+# ones, a distance has the same bits in both passes and in both directions.
 OPTIONS = {"enable_fp_fusion": False}
 
 

@@ -29,16 +29,22 @@ def store_pairs(
 
 @triton.jit
 def finish_slots(
-    out: tl.tuple, slot: tl.tensor, total: tl.tensor, n: tl.tensor, padding: tl.tensor
+    out: tl.tuple,
+    first: tl.tensor,
+    total: tl.tensor,
+    n: tl.tensor,
+    padding: tl.tensor,
+    SLOTS: tl.constexpr,
 ) -> None:
-    """Write the mask at `slot`, and padding where `slot` is past the `total` pairs found."""
+    """Write the mask of `SLOTS` slots, and padding in those past the `total` pairs found."""
     _, vectors, _, mask, length, _ = out
+    slot = first + tl.arange(0, SLOTS).to(tl.int64)
     tl.store(mask + slot, slot < total, slot < length)
-    if tl.max(slot) >= total:
+    if first + SLOTS > total:
         dtype: tl.constexpr = vectors.dtype.element_ty
-        i = (slot % n).to(tl.int32)
+        i = ((first % n).to(tl.int32) + tl.arange(0, SLOTS)) % n
         j = tl.where(i + 1 == n, 0, i + 1)
-        zero = tl.zeros(slot.shape, dtype)
+        zero = tl.zeros((SLOTS,), dtype)
         blank = zero + tl.where(total < 0, float("nan"), 0.0).to(dtype)
         vector = blank + tl.full((), padding, tl.float64).to(dtype), blank, blank
         store_pairs(out, slot, (slot >= total) & (slot < length), i, j, vector, (zero, zero, zero))
