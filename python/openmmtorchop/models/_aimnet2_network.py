@@ -122,8 +122,11 @@ class AimNet2(nn.Module):
         distances = torch.where(mask, vectors.square().sum(1), 1).sqrt()
         shells = torch.exp(-self.sharpness * (distances - self.centers[:, None, None]).square())
         shells = shells * torch.where(mask, cosine_envelope(distances, self.cutoff), 0)
-        directions = nn.functional.pad(vectors / distances[:, None], (0, 0, 1, 0), value=1.0)
-        return shells[:, :, None] * directions
+        # Selecting stands in for padding with 1, which inductor cannot vectorize on a CPU here.
+        x, y, z = (vectors / distances[:, None]).split(1, 1)
+        row = torch.arange(4, device=mask.device)[:, None]
+        factors = torch.where(row < 2, torch.where(row == 0, 1, x), torch.where(row == 2, y, z))
+        return shells[:, :, None] * factors
 
     def _network(self, basis: Tensor, partners: Tensor | None) -> tuple[Tensor, Tensor]:
         """Return each atom's energy and its charge channels."""
