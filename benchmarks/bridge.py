@@ -177,7 +177,7 @@ class Workload:
             # The very graph that the plugin replays, which is the floor for its step.
             graph = force._binding(context)._runner.graph
             self.times[f"{label}, its graph alone"] = time_graph(graph.replay)
-        del run, context
+        context = None
         if force is not None:
             self.system.removeForce(index)
 

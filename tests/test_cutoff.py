@@ -115,7 +115,8 @@ def test_list_grows_within_the_evaluation(where, force_of, options):
         speeds.add((info.compiled, info.cuda_graph))
         capacities.append(info.pair_capacity)
     assert len(speeds) == 1
-    assert where is REFERENCE and not options or capacities[0] < capacities[2] < capacities[3]
+    if where.is_cuda or options:
+        assert capacities[0] < capacities[2] < capacities[3]
 
 
 def test_collapse_during_a_run(route, force_of):

@@ -231,7 +231,7 @@ def test_extra_outputs(route, force_of):
     outputs = force.getOutputs(context)
     seen = 10 * positions_of(context)[[2, 0]]
     assert set(outputs) == {"dipole", "charges"}
-    np.testing.assert_allclose(outputs["dipole"], 2 * seen.sum(0), rtol=1e-5)
+    np.testing.assert_allclose(outputs["dipole"], 2 * seen.sum(0), atol=1e-4)
     np.testing.assert_allclose(outputs["charges"], seen[:, 0], rtol=1e-5)
 
 

@@ -439,7 +439,7 @@ def test_version_1_file(route):
     )
 
 
-@pytest.mark.models
+@pytest.mark.engines
 def test_openmmtools_finds_the_parameter(force_of):
     """Scenario 35."""
     from openmmtools.states import GlobalParameterState, ThermodynamicState

@@ -1,12 +1,12 @@
 """Capture an evaluation as a CUDA graph."""
 
 import contextlib
+import functools
 import gc
 import threading
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 import torch
 
@@ -21,11 +21,15 @@ preparation_lock = threading.RLock()
 _WARM_UP_CALLS = 3
 
 
-class _Lane(NamedTuple):
+class _Lane:
     """What a graph has to itself. cuBLAS keeps a workspace for each stream, so lanes are reused."""
 
-    stream: torch.cuda.Stream
-    mailbox: torch.Tensor
+    def __init__(self, device: torch.device) -> None:
+        self.stream = driver.new_stream(device)
+
+    @functools.cached_property
+    def mailbox(self) -> torch.Tensor:
+        return driver.new_mailbox()
 
 
 _idle_lanes: dict[torch.device, list[_Lane]] = defaultdict(list)
@@ -43,8 +47,13 @@ class Graph:
         self._graph: torch.cuda.CUDAGraph | None = None
         with preparation_lock:
             idle = _idle_lanes[device]
-            lane = idle.pop() if idle else _Lane(driver.new_stream(device), driver.new_mailbox())
-        self.stream, self.mailbox = lane
+            self._lane = idle.pop() if idle else _Lane(device)
+        self.stream = self._lane.stream
+
+    @property
+    def mailbox(self) -> torch.Tensor:
+        """Where the graph can leave a number for the host to read while it is still running."""
+        return self._lane.mailbox
 
     def capture(self, run: Callable[[], Outputs]) -> None:
         self.stream.wait_stream(torch.cuda.current_stream(self._device))
@@ -72,7 +81,7 @@ class Graph:
             self.stream.synchronize()
             vars(self).pop("outputs", None)
             self._graph = None
-            _idle_lanes[self._device].append(_Lane(self.stream, self.mailbox))
+            _idle_lanes[self._device].append(self._lane)
             # A graph's memory pool serves nothing else, and is only given back by this.
             torch.cuda.empty_cache()
 
@@ -83,8 +92,8 @@ def _capturing(graph: torch.cuda.CUDAGraph, device: torch.device) -> Iterator[No
     pool = torch.cuda.graph_pool_handle()
     # Collecting a Context would free device memory, which is not allowed during a capture.
     was_collecting = gc.isenabled()
-    gc.disable()
     graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+    gc.disable()
     try:
         yield
     except BaseException:

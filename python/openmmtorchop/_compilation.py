@@ -124,7 +124,7 @@ def _lift_constants(module: torch.fx.GraphModule) -> list[Tensor]:
     graph.set_codegen(torch.fx.graph.CodeGen())
     last = graph.find_nodes(op="placeholder")[-1]
     inputs: dict[str, torch.fx.Node] = {}
-    tensors = []
+    tensors: list[Tensor] = []
     for node in graph.find_nodes(op="get_attr"):
         if node.target not in inputs:
             value = operator.attrgetter(node.target)(module)

@@ -42,7 +42,7 @@ class TorchOpForce(openmm.Force):  # type: ignore[misc]
         self._adopt(openmm.XmlSerializer.deserialize(xml))
 
     def _adopt(self, force: openmm.Force) -> None:
-        self.this = force.this
+        self.this = force.this  # type: ignore[misc]
         self._handle = _native.handle_of(int(force.this))
 
     @property

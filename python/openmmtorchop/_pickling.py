@@ -4,7 +4,7 @@ import io
 import pickle
 import types
 import warnings
-from typing import Any
+from typing import Any, cast
 
 import cloudpickle
 import torch
@@ -45,7 +45,7 @@ def _reduce_torch_object(part: Any) -> Any:
     if (inner := internals.uncompiled(part)) is not part:
         return load_itself, (inner,)
     if isinstance(part, torch.jit.ScriptModule | torch.jit.ScriptFunction):
-        return load_script, (part.save_to_buffer(),)
+        return load_script, (cast(Any, part).save_to_buffer(),)
     if (program := internals.reexport(part)) is not None:
         return load_module_of, (program,)
     if isinstance(part, torch.export.ExportedProgram):

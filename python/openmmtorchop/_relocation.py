@@ -132,9 +132,11 @@ def _parts(whole: Any) -> list[Any]:
         return [inner]
     if isinstance(whole, dict):
         return list(whole.values())
-    if isinstance(whole, list | tuple):
+    if isinstance(whole, list):
+        return list(whole)
+    if isinstance(whole, tuple):
         # Subclasses may redefine length and iteration, as e3nn's do.
-        return [*(tuple if isinstance(whole, tuple) else list).__iter__(whole)]
+        return list(tuple.__iter__(whole))
     if isinstance(whole, types.MethodType):
         return [whole.__func__, whole.__self__]
     if isinstance(whole, functools.partial):
@@ -240,7 +242,7 @@ class _Copier:
 
     def _copy_object(self, old: Any) -> Any:
         is_module = isinstance(old, nn.Module)
-        new = object.__new__(type(old)) if is_module else type(old).__new__(type(old))
+        new = copy.copy(old) if type(old) is types.SimpleNamespace else object.__new__(type(old))
         self._copies[id(old)] = new
         for key, value in vars(old).items():
             # A module fills its own dicts, of buffers for one, when an attribute is set.

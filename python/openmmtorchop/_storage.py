@@ -38,8 +38,9 @@ def encode(potential: Potential) -> dict[str, str]:
     data, holds_bytecode = _pickling.dumps(potential.model)
     if len(data) > MAX_BYTES:
         raise ValueError(f"it takes {len(data):,} bytes, over the limit of {MAX_BYTES:,}")
-    # Weights hardly compress, so a higher level would only take longer.
-    compressed = zlib.compress(data, level=1)
+    # Weights have no repeats but runs of zeros, and searching for others takes most of the time.
+    stream = zlib.compressobj(strategy=zlib.Z_RLE)
+    compressed = stream.compress(data) + stream.flush()
     return {
         "lengthUnit": repr(potential.length_unit),
         "energyUnit": repr(potential.energy_unit),

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -51,8 +51,7 @@ def schema_of(model: Any) -> torch.FunctionSchema | None:
     if isinstance(model, torch.jit.ScriptModule):
         model = model.forward
     if isinstance(model, torch.ScriptMethod | torch.jit.ScriptFunction):
-        schema: torch.FunctionSchema = model.schema
-        return schema
+        return cast(torch.FunctionSchema, model.schema)
     return None
 
 
@@ -95,7 +94,7 @@ def trace(function: Callable[..., Any], tensors: list[torch.Tensor], *, symbolic
     torch.compiler._is_compiling_flag = True
     try:
         with torch.jit.optimized_execution(False):
-            mode = "symbolic" if symbolic else "fake"
+            mode: Any = "symbolic" if symbolic else "fake"
             return make_fx(function, tracing_mode=mode, _allow_non_fake_inputs=True)(*tensors)
     finally:
         torch.compiler._is_compiling_flag = was_compiling
