@@ -13,7 +13,7 @@ from .validation import check_values
 if TYPE_CHECKING:
     from .kernels import Tile
 
-# Where the two algorithms take the same time in benchmarks/neighbors.py.
+# An estimate of the size at which testing every pair costs as much as sorting atoms into cells.
 MAX_ATOMS_FOR_ALL_PAIRS = 3000
 
 
