@@ -13,6 +13,9 @@ import openmm
 import torch
 from openmm import app, unit
 
+# From torch 2.16 on, TorchScript has no public names.
+from torch.jit._script import script
+
 
 @dataclass(frozen=True)
 class Backend:
@@ -68,6 +71,16 @@ class Network(torch.nn.Module):
     def forward(self, x):
         hidden = self.inner(x).tanh()
         return 10 * self.outer(hidden * hidden.mean(0)).sum() + (x**2).sum()
+
+
+def save_for_torchforce(path):
+    """Write a TorchScript file whose arguments have names of their own."""
+
+    class Old(torch.nn.Module):
+        def forward(self, positions, boxvectors, scale):
+            return scale * (positions**2).sum() + boxvectors[1, 1]
+
+    script(Old()).save(path)
 
 
 def system_of(count, *forces, box=None, mass=12.0):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from harness import run_python
+from harness import run_python, save_for_torchforce
 
 ROOT = Path(__file__).parents[1]
 # The blocks of the other pages load trained weights from their makers.
@@ -43,10 +43,11 @@ def test_learned_variable(tmp_path):
     assert 22 < int(re.search(r"Barrier: (\d+)", output)[1]) < 38
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_code_in_the_manual(tmp_path, page):
     blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    # TorchScript reads a class's source from its file.
+    save_for_torchforce(tmp_path / "model.pt")
     (tmp_path / "page.py").write_text("\n".join(blocks) + "\nprint('reached the end')")
     platform = "CUDA" if torch.cuda.is_available() else "CPU"
     output = run_python("import page", tmp_path, OPENMM_DEFAULT_PLATFORM=platform)

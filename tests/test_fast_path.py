@@ -57,6 +57,21 @@ def test_twentieth_distinct_model(where, force_of):
 
 
 @compiling
+def test_contexts_share_traced_code(where, force_of, monkeypatch):
+    def model(x):
+        return well(x - torch.tensor([1.0, 2.0, 3.0]).to(x))
+
+    assert_matches(where.evaluating(force_of(model, compile=True), points(3)), model)
+    monkeypatch.setattr(torch, "compile", None)
+    force = force_of(model, compile=True)
+    context = where.evaluating(force, points(3))
+    for _ in range(2):
+        assert_matches(context, model)
+        assert force.getExecutionInfo(context).cuda_graph == where.is_cuda
+        force.updateParametersInContext(context)
+
+
+@compiling
 def test_dynamo_serves_when_tracing_fails(where, force_of, monkeypatch):
     def refuse(*arguments, **options):
         raise RuntimeError("not traceable")

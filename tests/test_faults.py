@@ -53,6 +53,7 @@ class Breakable(Network):
         (lambda x: {"E": well(x)}, r"no 'energy', only \['E'\]"),
         (lambda x: (well(x), x, x), "returned 3 values"),
         (lambda x: well(x.detach()), "autograd finds no gradient"),
+        (lambda x: (x.detach()[0, 0] - 2).relu() ** 2, "autograd finds no gradient"),
         (lambda x: {"energy": well(x), "overflow": x.sum() < 99}, "'overflow' output"),
         (exhausting_memory, "out of memory|allocate memory"),
     ],

@@ -1,12 +1,13 @@
 """Every kind of callable that can be a model, and how its inputs and outputs are bound."""
 
+import collections
 import functools
-import io
 
 import numpy as np
 import pytest
 import torch
 from openmm import OpenMMException, XmlSerializer
+from torch.jit._trace import trace
 
 from harness import (
     REFERENCE,
@@ -18,6 +19,8 @@ from harness import (
     oracle,
     points,
     results_of,
+    save_for_torchforce,
+    script,
     system_of,
     well,
 )
@@ -48,6 +51,12 @@ def differentiating(network):
     return model
 
 
+def normalized(network):
+    torch.nn.utils.parametrizations.weight_norm(network.inner)
+    return network
+
+
+Named = collections.namedtuple("Named", ["energy", "dipoles"])
 KINDS = {
     "module": lambda network: network,
     "closure": lambda network: lambda x: network(x),
@@ -56,10 +65,12 @@ KINDS = {
     "object": Wrapper,
     "own autograd": differentiating,
     "mapping": lambda network: lambda x: {"energy": network(x).reshape(1, 1), "extra": x},
+    "named tuple": lambda network: lambda x: Named(network(x), dipoles=x),
+    "parametrized": normalized,
     "compiled module": lambda network: torch.compile(network, backend="aot_eager"),
     "compiled function": lambda network: torch.compile(lambda x: network(x), backend="aot_eager"),
-    "scripted": torch.jit.script,
-    "traced": lambda network: torch.jit.trace(network, EXAMPLE),
+    "scripted": script,
+    "traced": lambda network: trace(network, EXAMPLE),
     "exported": lambda network: torch.export.export(network, (EXAMPLE,)),
     "exported module": lambda network: torch.export.export(network, (EXAMPLE,)).module(),
 }
@@ -145,16 +156,11 @@ def test_exported_keywords(force_of):
     assert energy_of(REFERENCE.evaluating(force, TWO_POINTS)) == 28
 
 
-def test_file_written_for_torchforce(route, force_of):
-    class Old(torch.nn.Module):
-        def forward(self, positions, boxvectors, scale, shift):
-            return scale * (positions**2).sum() + shift * boxvectors[1, 1]
-
-    file = io.BytesIO(torch.jit.script(Old()).save_to_buffer())
-    options = {"periodic": True, "parameters": {"a": 2, "b": 10}, "positional": True}
-    force = force_of(torch.jit.load(file), **options)
+def test_file_written_for_torchforce(route, force_of, tmp_path):
+    save_for_torchforce(tmp_path / "model.pt")
+    force = force_of(tmp_path / "model.pt", periodic=True, parameters={"k": 2}, positional=True)
     context = route.context(system_of(2, force, box=3), TWO_POINTS)
-    assert_same(results_of(context), (58, -4 * TWO_POINTS))
+    assert_same(results_of(context), (31, -4 * TWO_POINTS))
 
 
 @pytest.mark.parametrize(
@@ -179,6 +185,25 @@ def test_unusable_models_are_refused(force_of, model, options, message):
 def test_constant_energy_gives_zero_forces(route, force_of):
     context = route.evaluating(force_of(lambda x: x.new_ones(())), TWO_POINTS)
     assert_same(results_of(context), (1, np.zeros((2, 3))))
+
+
+def test_model_that_is_constant_in_places(force_of):
+    context = REFERENCE.evaluating(
+        force_of(lambda x: well(x) - 14 if well(x) > 14 else torch.zeros(())), TWO_POINTS
+    )
+    assert_same(results_of(context), (0, np.zeros((2, 3))))
+    context.setPositions(2 * TWO_POINTS)
+    assert_same(results_of(context), (42, -4 * TWO_POINTS))
+
+
+def test_the_box_is_never_dropped_silently(force_of):
+    def model(x, box=None):
+        return well(x) * (1 if box is None else box[0, 0])
+
+    wrapped = force_of(lambda *arguments, **keywords: model(*arguments, **keywords), periodic=True)
+    assert energy_of(REFERENCE.evaluating(wrapped, TWO_POINTS)) == 28
+    with pytest.warns(UserWarning, match=r"no argument 'box'. If one of \['cell'\]"):
+        REFERENCE.evaluating(force_of(lambda x, cell=None: well(x), periodic=True), TWO_POINTS)
 
 
 def test_registered_model_is_an_operator(define):

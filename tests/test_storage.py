@@ -6,6 +6,7 @@ import hashlib
 import pickle
 import re
 import threading
+import types
 import warnings
 import zlib
 from pathlib import Path
@@ -133,6 +134,31 @@ def test_copies_take_the_current_weights_and_keep_them(route, force_of, how):
     model.load_state_dict(Network(2).state_dict())
     assert_matches(route.context(twin, points(4)), Network(1))
     assert_matches(route.context(system, points(4)), Network(2))
+
+
+def test_deep_copy_shares_no_arrays_or_settings(force_of):
+    class Model:
+        def __init__(self):
+            self.k, self.settings = np.ones(1), types.SimpleNamespace(scale=1.0)
+
+        def __call__(self, x):
+            return float(self.k[0]) * self.settings.scale * well(x)
+
+    model = Model()
+    twin = copy.deepcopy(force_of(model))
+    model.k[0] = model.settings.scale = 5
+    assert energy_of(REFERENCE.evaluating(twin, TWO_POINTS)) == 14
+
+
+def test_name_that_is_gone(force_of):
+    force = force_of(well)
+    context = REFERENCE.evaluating(force, TWO_POINTS)
+    unregister(force.getOperatorName())
+    with pytest.warns(UserWarning, match="is not registered, so it is saved by name only"):
+        XmlSerializer.serialize(context.getSystem())
+    with pytest.raises(OpenMMException, match="unknown operator"):
+        context.reinitialize(preserveState=True)
+    assert energy_of(context) == 14
 
 
 def test_one_name_with_two_sets_of_weights(route):
@@ -329,6 +355,9 @@ def with_missing_module(xml):
         (with_missing_module, "cannot be unpickled: ModuleNotFoundError.*nowhere"),
         (lambda x: with_attribute(x, "data", "AAAA"), "truncated or altered"),
         (lambda x: with_attribute(x, "data", "A"), "damaged"),
+        (lambda x: x[: len(x) // 2], "truncated or damaged at line 6, near '<Model"),
+        (lambda x: x[: x.index("</Force>") + 3], "truncated or damaged"),
+        (lambda x: x[: x.index("</Force>")], "truncated or damaged"),
         (lambda x: with_payload(x, payload_of(x)[:-50]), "truncated"),
         (lambda x: with_payload(x, zlib.compress(b"junk"), 4), "cannot be unpickled"),
         (lambda x: with_attribute(x, "size", 10**12), "the limit is 1,500,000,000"),

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "openmm/Integrator.h"
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -47,7 +48,8 @@ public:
         Copying
     };
 
-    explicit TorchOpActivity(Kind kind);
+    /** Stepping applies only to the Context of `integrator`, not to others that a force may use. */
+    explicit TorchOpActivity(Kind kind, const OpenMM::Integrator* integrator = nullptr);
     ~TorchOpActivity();
     TorchOpActivity(const TorchOpActivity&) = delete;
     TorchOpActivity& operator=(const TorchOpActivity&) = delete;
@@ -59,6 +61,7 @@ public:
     static TorchOpActivity& current();
 
     const Kind kind;
+    const OpenMM::Integrator* const integrator;
     /** No other activity has the same id. */
     const uint64_t id;
     std::vector<DeferredCheck*> deferredChecks;

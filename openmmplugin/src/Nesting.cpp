@@ -66,22 +66,26 @@ void collect(ForceImpl& impl, const Force* original, ContextImpl& source, bool i
     auto* atm = dynamic_cast<ATMForceImpl*>(&impl);
     if (atm != nullptr)
         inner = {atm->*pointerTo(ATMInner0{}), atm->*pointerTo(ATMInner1{})};
-    std::vector<const Force*> children = childrenOf(*original);
+    // A force that was removed from its System is gone, so it is read only when it has to be.
+    std::vector<const Force*> children;
+    if (original != nullptr && !inner.empty())
+        children = childrenOf(*original);
     for (Context* context : inner) {
         if (context == nullptr)
             continue;
         // ATMForce displaces positions. CustomCVForce only copies them, and its copy is shifted by
         // box vectors whenever the inner Context reorders, so those are read further out.
         const std::vector<ForceImpl*>& impls = implOf(*context).getForceImpls();
-        for (size_t i = 0; i < std::min(impls.size(), children.size()); i++)
-            collect(*impls[i], children[i], atm ? implOf(*context) : source, true, found);
+        for (size_t i = 0; i < impls.size(); i++)
+            collect(*impls[i], i < children.size() ? children[i] : nullptr,
+                    atm ? implOf(*context) : source, true, found);
     }
 }
 
-std::vector<Instance> collect(ContextImpl& context) {
+std::vector<Instance> collect(ContextImpl& context, bool withOriginals = false) {
     std::vector<Instance> found;
     for (ForceImpl* impl : context.getForceImpls())
-        collect(*impl, &impl->getOwner(), context, false, found);
+        collect(*impl, withOriginals ? &impl->getOwner() : nullptr, context, false, found);
     return found;
 }
 
@@ -119,7 +123,7 @@ std::vector<TorchOpForceImpl*> findInstances(Context& context) {
 
 std::vector<TorchOpForceImpl*> findInstances(ContextImpl& context, const TorchOpForce& force) {
     std::vector<TorchOpForceImpl*> impls;
-    for (const Instance& instance : collect(context))
+    for (const Instance& instance : collect(context, true))
         if (instance.original == &force)
             impls.push_back(instance.impl);
     if (impls.empty())

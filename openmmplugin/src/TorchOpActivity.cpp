@@ -8,8 +8,8 @@ namespace TorchOpPlugin {
 static thread_local TorchOpActivity* innermost = nullptr;
 static std::atomic<uint64_t> lastId{0};
 
-TorchOpActivity::TorchOpActivity(Kind kind)
-    : kind(kind), id(++lastId), outer(std::exchange(innermost, this)) {}
+TorchOpActivity::TorchOpActivity(Kind kind, const OpenMM::Integrator* integrator)
+    : kind(kind), integrator(integrator), id(++lastId), outer(std::exchange(innermost, this)) {}
 
 TorchOpActivity::~TorchOpActivity() {
     innermost = outer;

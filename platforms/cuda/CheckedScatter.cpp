@@ -50,8 +50,9 @@ CheckedScatter::CheckedScatter(CudaContext& cu, Operator& op, ComputeProgram& pr
 double CheckedScatter::run(const Operator::Outputs& outputs, const void* overflow,
                            bool includeForces, bool includeEnergy) {
     TorchOpActivity& activity = TorchOpActivity::current();
-    bool mayRunAhead = activity.kind == TorchOpActivity::Stepping && !includeEnergy &&
-                       op.derivativeNames.empty() && cu.getNumContexts() == 1;
+    bool mayRunAhead = activity.kind == TorchOpActivity::Stepping &&
+                       activity.integrator == &cu.getContextImpl()->getIntegrator() &&
+                       !includeEnergy && op.derivativeNames.empty() && cu.getNumContexts() == 1;
     if (mayRunAhead && !std::exchange(isDeferred, true))
         activity.deferredChecks.push_back(this);
 

@@ -29,7 +29,7 @@ class _Lane:
 
     @functools.cached_property
     def mailbox(self) -> torch.Tensor:
-        return driver.new_mailbox()
+        return driver.new_mailbox(self.stream.device)
 
 
 _idle_lanes: dict[torch.device, list[_Lane]] = defaultdict(list)

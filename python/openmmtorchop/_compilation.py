@@ -95,14 +95,17 @@ def _trace_with_forces(
     for view in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
         for node in graph.graph.find_nodes(op="call_function", target=view):
             node.target = torch.ops.aten.reshape.default
+    _fold_transfers(graph)
     weights = _lift_constants(graph)
     sizes = [*inputs, *weights, *(() if symbolic else pairs or ())]
     key: Any = (graph.code, *((t.shape, t.stride(), t.dtype, t.device) for t in sizes))
     if graph.graph.find_nodes(op="get_attr"):
         # The text does not show what subgraphs do.
         key = object()
-    code = _recent_code.pop(key, None) or torch.compile(graph, fullgraph=True, dynamic=False)
-    _recent_code[key] = code
+    if key not in _recent_code:
+        _recent_code[key] = torch.compile(graph, fullgraph=True, dynamic=False)
+    _recent_code.move_to_end(key)
+    code = _recent_code[key]
     if len(_recent_code) > _MAX_RECENT:
         _recent_code.popitem(last=False)
 
@@ -115,6 +118,25 @@ def _trace_with_forces(
             return Outputs(*code(*inputs, *(pairs or ()), *weights))
 
     return run
+
+
+def _fold_transfers(module: torch.fx.GraphModule) -> None:
+    """Copy constants to the device once, now. A copy from the host cannot be captured."""
+    graph, aten = module.graph, torch.ops.aten
+    copies = (aten.lift_fresh_copy.default, aten._to_copy.default, aten.detach.default)
+    constants = {n: operator.attrgetter(n.target)(module) for n in graph.find_nodes(op="get_attr")}
+    for node in list(graph.nodes):
+        # A source with a second user may have been written to.
+        source = node.args[0] if node.target in copies else None
+        if source not in constants or (source.op != "get_attr" and len(source.users) > 1):
+            continue
+        value = constants[node] = node.target(constants[source], **node.kwargs)
+        if value.device != constants[source].device:
+            setattr(module, f"folded_{node.name}", value)
+            with graph.inserting_before(node):
+                node.args = (graph.create_node("get_attr", f"folded_{node.name}"),)
+            node.target, node.kwargs = aten.clone.default, {}
+    graph.eliminate_dead_code()
 
 
 def _lift_constants(module: torch.fx.GraphModule) -> list[Tensor]:

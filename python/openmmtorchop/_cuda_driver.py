@@ -53,9 +53,12 @@ def new_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.ExternalStream(stream.value, device)
 
 
-def new_mailbox() -> torch.Tensor:
+def new_mailbox(device: torch.device) -> torch.Tensor:
     """Make a CUDA tensor of one int64 that lies in host memory, at the same address for both."""
     address = ctypes.c_void_p()
     _call("cuMemHostAlloc", ctypes.byref(address), ctypes.c_size_t(8), _PORTABLE_AND_MAPPED)
     layout = {"shape": (1,), "typestr": "<i8", "data": (address.value, False), "version": 2}
-    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=layout))
+    mailbox = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=layout), device=device)
+    if mailbox.data_ptr() != address.value:
+        raise RuntimeError(f"torch cannot address host memory from {device}")
+    return mailbox

@@ -1,5 +1,6 @@
 """One evaluation of a model: arguments in, then energy, forces and derivatives out."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -102,11 +103,13 @@ class Evaluation:
         else:
             derivatives = inputs.parameters.new_empty(0)
         overflow = results.get("overflow")
+        if overflow is not None and not isinstance(overflow, Tensor):
+            overflow = torch.full((), bool(overflow), device=device)
         return Outputs(
             _as_float(energy, device),
             _as_float(forces, device),
             _as_float(derivatives, device),
-            None if overflow is None else torch.as_tensor(overflow).to(device, torch.bool).any(),
+            None if overflow is None else overflow.to(device, torch.bool).any(),
         )
 
     def extras(self, model: Any, inputs: Inputs) -> dict[str, Any]:
@@ -114,11 +117,7 @@ class Evaluation:
         if self._is_canonical:
             return {}
         results = self.forward(model, self._name_inputs(inputs), self.find_pairs(inputs))
-        return {
-            key: value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
-            for key, value in results.items()
-            if key not in ("energy", "forces")
-        }
+        return _on_host({k: v for k, v in results.items() if k not in ("energy", "forces")})
 
     def forward(self, model: Any, values: dict[str, Any], pairs: Pairs | None) -> dict[str, Any]:
         """Call the model, and return its results by name with their shapes checked."""
@@ -161,15 +160,22 @@ class Evaluation:
         if name in self._irrelevant or not (name == "positions" or self._call.takes(name)):
             return
         value = values[name].detach()
-        nudge = torch.arange(1, value.numel() + 1).sin().to(value).reshape(value.shape) / 100
-        nudged = self.forward(model, {**values, name: (value + nudge).requires_grad_()}, pairs)
-        if not torch.allclose(nudged["energy"], energy, rtol=0, atol=0, equal_nan=True):
-            advice = "Return the forces too, or keep" if name == "positions" else "Keep"
-            raise ModelError(
-                f"the energy depends on '{name}', but autograd finds no gradient. {advice} the "
-                "energy differentiable: no detach(), no_grad() or NumPy on the way, and an "
-                "autograd formula for each custom operator"
-            )
+        noise = torch.arange(1, value.numel() + 1).sin().to(value).reshape(value.shape)
+        # The far probes find a model that is flat only here. The true input is the last it sees.
+        for size in (0.01, 100.0, -100.0, math.nan, 0.0):
+            leaf = (value + size * noise).requires_grad_()
+            try:
+                probed = self.forward(model, {**values, name: leaf}, pairs)["energy"]
+            except Exception:
+                continue
+            is_same = torch.allclose(probed.to(energy), energy, rtol=0, atol=0, equal_nan=True)
+            if not is_same and _descend(probed, [leaf])[0] is None:
+                advice = "Return the forces too, or keep" if name == "positions" else "Keep"
+                raise ModelError(
+                    f"the energy depends on '{name}', but autograd finds no gradient. {advice} "
+                    "the energy differentiable: no detach(), no_grad() or NumPy on the way, and "
+                    "an autograd formula for each custom operator"
+                )
         self._irrelevant.add(name)
 
 
@@ -185,11 +191,13 @@ def _descend(energy: Tensor, leaves: list[Tensor]) -> list[Any]:
 def _name_results(returned: Any) -> dict[str, Any]:
     if isinstance(returned, Tensor):
         return {"energy": returned}
+    if "energy" in (fields := getattr(returned, "_fields", ())):
+        return dict(zip(fields, returned, strict=True))
     if isinstance(returned, Mapping):
         if "energy" not in returned:
             raise ModelError(f"the model's mapping has no 'energy', only {list(returned)}")
         return dict(returned)
-    if not isinstance(returned, tuple | list):
+    if not isinstance(returned, (tuple, list)):
         return {"energy": returned}
     if len(returned) not in (1, 2):
         raise ModelError(
@@ -200,7 +208,8 @@ def _name_results(returned: Any) -> dict[str, Any]:
 
 
 def _as_tensor(value: Any, what: str) -> Tensor:
-    if isinstance(value, np.ndarray | np.number | float | int):
+    # Some versions of dynamo cannot trace a union of types.
+    if isinstance(value, (np.ndarray, np.number, float, int)):
         value = torch.from_numpy(np.array(value))
     if not isinstance(value, Tensor):
         raise ModelError(f"the {what} must be a tensor, not {type(value).__name__}")
@@ -218,3 +227,11 @@ def _as_float(tensor: Tensor, device: torch.device) -> Tensor:
     if tensor.is_neg():
         tensor = tensor.resolve_neg()
     return tensor if tensor.device == device else tensor.to(device)
+
+
+def _on_host(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _on_host(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_on_host, value))
+    return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value

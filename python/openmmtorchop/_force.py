@@ -1,7 +1,8 @@
 """The Python face of the C++ TorchOpForce."""
 
+import contextlib
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 from xml.sax.saxutils import escape
 
@@ -10,7 +11,7 @@ from openmm import unit
 
 from . import _native
 from ._binding import Binding
-from ._errors import ModelError
+from ._errors import describe
 from ._info import ExecutionInfo
 from ._registry import qualify, resolve
 
@@ -71,12 +72,8 @@ class TorchOpForce(openmm.Force):  # type: ignore[misc]
 
     def getModel(self) -> Any:
         """Get the model that a new Context would run. A loaded or copied force has its own."""
-        try:
+        with self._naming_errors():
             return (self._cpp.getOwnModel() or resolve(self.getOperatorName())).model
-        except ModelError as error:
-            raise openmm.OpenMMException(
-                f"TorchOpForce '{self.getOperatorName()}': {error}"
-            ) from None
 
     def setUsesPeriodicBoundaryConditions(self, periodic: bool) -> None:
         """Set whether the model is periodic, and so is given `box` and periodic `neighbors`."""
@@ -156,11 +153,20 @@ class TorchOpForce(openmm.Force):  # type: ignore[misc]
         """Get the model's extra outputs at the current positions, on the CPU, in its own units."""
         binding = self._binding(context)
         state = context.getState(positions=True)
-        return binding.extras(
-            state.getPositions(asNumpy=True).value_in_unit(unit.nanometer),
-            state.getPeriodicBoxVectors(asNumpy=True).value_in_unit(unit.nanometer),
-            [context.getParameter(name) for name in binding.setting.parameters],
-        )
+        with self._naming_errors():
+            return binding.extras(
+                state.getPositions(asNumpy=True).value_in_unit(unit.nanometer),
+                state.getPeriodicBoxVectors(asNumpy=True).value_in_unit(unit.nanometer),
+                [context.getParameter(name) for name in binding.setting.parameters],
+            )
+
+    @contextlib.contextmanager
+    def _naming_errors(self) -> Iterator[None]:
+        name = self.getOperatorName()
+        try:
+            yield
+        except Exception as error:
+            raise openmm.OpenMMException(describe(name, error, error.__traceback__)) from None
 
     def _binding(self, context: openmm.Context) -> Binding:
         binding: Binding = self._cpp.getBindings(_address(context))[0]

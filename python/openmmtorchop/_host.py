@@ -13,7 +13,7 @@ from . import _storage
 from ._binding import Binding, Setting
 from ._errors import summarize
 from ._potential import Potential
-from ._registry import registered, resolve
+from ._registry import find_operator, registered, resolve
 from ._relocation import cloned
 
 _thread = threading.local()
@@ -71,19 +71,23 @@ def _model_of(force: Any) -> Potential | None:
 
 
 def save(force: Any) -> dict[str, str]:
-    if (potential := _model_of(force)) is None:
+    name = force.getOperatorName()
+    if (potential := _model_of(force)) is not None:
+        try:
+            return _storage.encode(potential)
+        except Exception as error:
+            problem = f"cannot be pickled ({summarize(error)})"
+    elif find_operator(name) is None:
+        problem = "is not registered"
+    else:
         return {}
-    try:
-        return _storage.encode(potential)
-    except Exception as error:
-        name = force.getOperatorName()
-        warnings.warn(
-            f"The model of '{name}' cannot be pickled ({summarize(error)}), so it is saved by name "
-            f"only. Call openmmtorchop.register('{name}', ...) before loading it. "
-            "setEmbedModel(False) does the same without this warning.",
-            stacklevel=1,
-        )
-        return {}
+    warnings.warn(
+        f"The model of '{name}' {problem}, so it is saved by name only. Call "
+        f"openmmtorchop.register('{name}', ...) before loading it. setEmbedModel(False) does the "
+        "same without this warning.",
+        stacklevel=1,
+    )
+    return {}
 
 
 def load(name: str, attributes: Mapping[str, str]) -> Potential | None:

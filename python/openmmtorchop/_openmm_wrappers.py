@@ -13,6 +13,7 @@ import openmm
 from . import _host, _native
 from ._errors import take_interrupt
 from ._force import TorchOpForce
+from ._xml import check_structure
 
 _Kind = _native.Kind
 _Method = Callable[..., Any]
@@ -22,7 +23,7 @@ def install() -> None:
     serializer = openmm.XmlSerializer
     # TorchOpActivity.h says what each kind changes.
     for integrator in ("Verlet", "LangevinMiddle", "Brownian"):
-        _wrap(getattr(openmm, f"{integrator}Integrator"), "step", _as(_Kind.STEPPING))
+        _wrap(getattr(openmm, f"{integrator}Integrator"), "step", _stepping)
     _wrap(openmm.LocalEnergyMinimizer, "minimize", _minimizing)
     for name in ("__init__", "reinitialize"):
         _wrap(openmm.Context, name, _building)
@@ -32,6 +33,10 @@ def install() -> None:
     # A minimization reporter may save or load.
     for name in ("serializeSystem", "_serializeForce", "deserializeSystem", "_deserializeForce"):
         _wrap(serializer, name, _as(_Kind.PLAIN))
+
+    for name in ("deserializeSystem", "_deserializeForce"):
+        _wrap(serializer, name, _refusing_broken_xml)
+    _wrap(openmm.Context, "reinitialize", _checking_names)
 
     # SWIG returns a bare Force for any type that it does not know.
     _wrap(openmm.System, "getForce", _casting)
@@ -61,6 +66,14 @@ def _as(kind: Any) -> Callable[[_Method], _Method]:
     return wrapper
 
 
+def _stepping(method: _Method) -> _Method:
+    def call(integrator: Any, *arguments: Any, **keywords: Any) -> Any:
+        with _native.Activity(_Kind.STEPPING, int(integrator.this)):
+            return method(integrator, *arguments, **keywords)
+
+    return call
+
+
 def _building(method: _Method) -> _Method:
     def call(*arguments: Any, **keywords: Any) -> Any:
         with _host.inheriting([]), _native.Activity(_Kind.BUILDING):
@@ -88,6 +101,34 @@ def _casting(method: _Method) -> _Method:
         if not force.thisown:
             force._owner = arguments[0]
         return force
+
+    return call
+
+
+def _refusing_broken_xml(method: _Method) -> _Method:
+    """OpenMM's parser reads past the end of a text that was cut off, as large files can be."""
+
+    def call(inputString: Any) -> Any:
+        if isinstance(inputString, str) and "TorchOpForce" in inputString:
+            check_structure(inputString)
+        return method(inputString)
+
+    return call
+
+
+def _checking_names(method: _Method) -> _Method:
+    """A Context that fails to reinitialize is beyond use, so find unknown names beforehand."""
+
+    def call(context: Any, *arguments: Any, **keywords: Any) -> Any:
+        forces = context.getSystem().getForces()
+        for force in forces:
+            if isinstance(force, TorchOpForce):
+                force.getModel()
+            elif isinstance(force, openmm.CustomCVForce):
+                forces += map(force.getCollectiveVariable, range(force.getNumCollectiveVariables()))
+            elif isinstance(force, openmm.ATMForce):
+                forces += map(force.getForce, range(force.getNumForces()))
+        return method(context, *arguments, **keywords)
 
     return call
 

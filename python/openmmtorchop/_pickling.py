@@ -8,6 +8,7 @@ from typing import Any, cast
 
 import cloudpickle
 import torch
+from torch.nn.utils import parametrize
 
 from . import _torch_internals as internals
 from ._registry import find_operator, resolve
@@ -46,8 +47,11 @@ def _reduce_torch_object(part: Any) -> Any:
         return load_itself, (inner,)
     if isinstance(part, torch.jit.ScriptModule | torch.jit.ScriptFunction):
         return load_script, (cast(Any, part).save_to_buffer(),)
-    if (program := internals.reexport(part)) is not None:
-        return load_module_of, (program,)
+    if internals.exported_examples(part):
+        return load_module_of, (internals.reexport(part),)
+    if isinstance(part, torch.nn.Module) and parametrize.is_parametrized(part):
+        # Its class is made on the fly and refuses to pickle, but cloudpickle can save that class.
+        return load_empty, (type(part),), vars(part)
     if isinstance(part, torch.export.ExportedProgram):
         buffer = io.BytesIO()
         program = copy_program(part, _CPU)
@@ -73,8 +77,12 @@ def load_itself(model: Any) -> Any:
     return model
 
 
+def load_empty(kind: type) -> Any:
+    return object.__new__(kind)
+
+
 def load_script(data: bytes) -> Any:
-    return torch.jit.load(io.BytesIO(data), map_location=_CPU)
+    return internals.load_script(io.BytesIO(data), _CPU)
 
 
 def load_exported(data: bytes) -> Any:

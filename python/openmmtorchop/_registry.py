@@ -1,6 +1,7 @@
 """What each operator name means in this process."""
 
 import difflib
+import os
 import re
 import threading
 from typing import Any
@@ -60,7 +61,8 @@ def register(
         cuda_graph: The same, for replaying the model as a CUDA graph.
         replace: Rebind a name that is taken. Live Contexts keep the model that they have.
         positional: Pass the box, if the force is periodic, and then the global parameters in
-            order, whatever the arguments are called. This is how `TorchForce` calls a model.
+            order, whatever the arguments are called. This is how `TorchForce` calls a model, and
+            `model` may then be the path of its TorchScript file.
     """
     name = qualify(name)
     if not re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", name, re.ASCII):
@@ -70,9 +72,11 @@ def register(
         )
     if (namespace := name.partition("::")[0]) in _RESERVED_NAMESPACES:
         raise ValueError(f"the namespace '{namespace}' is reserved; choose one of your own")
+    if positional and isinstance(model, str | os.PathLike):
+        model = internals.load_script(model, torch.device("cpu"))
     length, energy = length_in_nm(length_unit), energy_in_kj_per_mol(energy_unit)
     if unit.is_quantity(cutoff):
-        cutoff = length_in_nm(cutoff) / length
+        cutoff = length_in_nm(cutoff, "cutoff") / length
     if unit.is_quantity(energy_offset):
         energy_offset = energy_in_kj_per_mol(energy_offset) / energy
     potential = Potential(

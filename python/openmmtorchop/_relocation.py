@@ -15,6 +15,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -30,6 +31,8 @@ def moved(model: Any, device: torch.device) -> Any:
     """Give something to call on a device. It is the model itself if that is there already."""
 
     def move(leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray):
+            return leaf
         if isinstance(leaf, torch.device):
             return leaf if leaf.type == device.type == "cpu" or leaf == device else device
         if isinstance(leaf, _PROGRAMS):
@@ -37,15 +40,20 @@ def moved(model: Any, device: torch.device) -> Any:
             return leaf if on_device and device.type == "cpu" else copy_program(leaf, device)
         return leaf if leaf.device == device else _like(leaf, leaf.detach().to(device))
 
-    model = _rebuild(model, move, copy_containers=False)
+    if any(tensor.device != device for tensor in internals.exported_examples(model)):
+        # Its graph names the old device, which only the program can change.
+        model = internals.reexport(model)
+    model = _rebuild(model, move, lambda _: False)
     return model.module() if isinstance(model, torch.export.ExportedProgram) else model
 
 
 def frozen(model: Any) -> Any:
     """Give an uncompiled copy that shares the weights' memory, but wants no gradients for them."""
-    return _rebuild(
-        model, lambda leaf: _like(leaf, leaf.detach()) if type(leaf) in _TENSORS else leaf
-    )
+
+    def freeze(leaf: Any) -> Any:
+        return _like(leaf, leaf.detach()) if type(leaf) in _TENSORS else leaf
+
+    return _rebuild(model, freeze, lambda part: part is model or _is_container(part))
 
 
 def cloned(model: Any) -> Any:
@@ -56,9 +64,9 @@ def cloned(model: Any) -> Any:
             return copy_program(leaf, None)
         if type(leaf) in _TENSORS:
             return _like(leaf, leaf.detach().clone(), leaf.requires_grad)
-        return leaf
+        return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
-    return _rebuild(model, clone)
+    return _rebuild(model, clone, lambda part: _is_container(part) or _is_plain_object(part))
 
 
 def weights_dtype(model: Any) -> torch.dtype | None:
@@ -67,7 +75,8 @@ def weights_dtype(model: Any) -> torch.dtype | None:
     for kind in ("parameters", "buffers"):
         for module in modules:
             for tensor in getattr(module, kind, list)():
-                if tensor.is_floating_point():
+                # A table kept in half precision says nothing of how the model computes.
+                if tensor.is_floating_point() and (kind == "parameters" or tensor.itemsize >= 4):
                     return tensor.dtype  # type: ignore[no-any-return]
     return None
 
@@ -80,7 +89,7 @@ def copy_program(program: Any, device: torch.device | None) -> Any:
 
             program = copy.deepcopy(program)
             return program if device is None else move_to_device_pass(program, device)
-        return torch.jit.load(io.BytesIO(program.save_to_buffer()), map_location=device)
+        return internals.load_script(io.BytesIO(program.save_to_buffer()), device)
 
 
 def _program_tensors(program: Any) -> list[torch.Tensor]:
@@ -94,7 +103,12 @@ def _like(old: torch.Tensor, new: torch.Tensor, requires_grad: bool = False) -> 
 
 
 def _is_leaf(part: Any) -> bool:
-    return type(part) in _TENSORS or isinstance(part, (torch.device, *_PROGRAMS))
+    return type(part) in _TENSORS or isinstance(part, (torch.device, np.ndarray, *_PROGRAMS))
+
+
+def _is_container(part: Any) -> bool:
+    mutable = isinstance(part, nn.Module | list | dict | types.CellType)
+    return mutable or internals.uncompiled(part) is not part
 
 
 def _is_plain_object(part: Any) -> bool:
@@ -161,8 +175,8 @@ def _walk(root: Any) -> Iterator[tuple[Any, list[Any]]]:
                 queue.append(part)
 
 
-def _rebuild(root: Any, convert: Callable[[Any], Any], copy_containers: bool = True) -> Any:
-    """Convert the leaves, and copy what leads to a changed one or, if asked, can be changed."""
+def _rebuild(root: Any, convert: Callable[[Any], Any], must_copy: Callable[[Any], bool]) -> Any:
+    """Convert the leaves, and copy what leads to a changed leaf or a `must_copy` part."""
     copies: dict[int, Any] = {}
     owners: dict[int, list[Any]] = defaultdict(list)
     changed = []
@@ -173,11 +187,7 @@ def _rebuild(root: Any, convert: Callable[[Any], Any], copy_containers: bool = T
             if (converted := convert(whole)) is not whole:
                 copies[id(whole)] = converted
                 changed.append(whole)
-        elif copy_containers and (
-            whole is root
-            or isinstance(whole, nn.Module | list | dict | types.CellType)
-            or internals.uncompiled(whole) is not whole
-        ):
+        elif must_copy(whole):
             changed.append(whole)
     stale = {id(whole) for whole in changed}
     for whole in changed:

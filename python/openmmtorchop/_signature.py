@@ -1,6 +1,7 @@
 """Work out which of the force's inputs go to which of a model's arguments."""
 
 import inspect
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -128,10 +129,10 @@ def bind_by_name(signature: Signature, available: Sequence[str]) -> Call:
     first, *others = signature.arguments
     positional: list[Argument] = []
     keywords: list[Argument] = []
-    has_gap = False
+    skipped: list[str] = []
     for argument in others:
         if argument.name in available or (argument.required and argument.is_nullable):
-            (keywords if has_gap or argument.keyword_only else positional).append(argument)
+            (keywords if skipped or argument.keyword_only else positional).append(argument)
         elif argument.required:
             advice = _ADVICE.get(argument.name, " Add a global parameter of that name.")
             raise ModelError(
@@ -139,14 +140,19 @@ def bind_by_name(signature: Signature, available: Sequence[str]) -> Call:
                 f"Available: {', '.join(['positions', *available])}.{advice}"
             )
         else:
-            has_gap = True
+            skipped.append(argument.name)
     if signature.takes_any_keyword:
         named = {argument.name for argument in signature.arguments}
-        # Many a forward() has a **kwargs that it only passes on, so the box must be asked for.
-        keywords += [Argument(name) for name in available if name not in named | {"box"}]
+        keywords += [Argument(name) for name in available if name not in named]
     call = Call(first, tuple(positional), tuple(keywords))
     if "neighbors" in available and not call.takes("neighbors"):
         raise ModelError("the model is registered with a cutoff, but has no argument 'neighbors'")
+    if "box" in available and skipped and not (call.takes("box") or call.takes("neighbors")):
+        warnings.warn(
+            f"The force is periodic, but the model has no argument 'box'. If one of {skipped} is "
+            "meant to get the box, rename it.",
+            stacklevel=1,
+        )
     return call
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
@@ -55,6 +56,14 @@ def schema_of(model: Any) -> torch.FunctionSchema | None:
     return None
 
 
+def load_script(file: Any, device: torch.device | None) -> Any:
+    """Load TorchScript. From torch 2.16 on, `torch.jit.load` is no longer public."""
+    from torch.jit._serialization import load
+
+    with warnings.catch_warnings(action="ignore"):
+        return load(file, map_location=device)
+
+
 def operator_names() -> list[str]:
     return list(torch._C._dispatch_get_all_op_names())
 
@@ -70,15 +79,19 @@ def exported_keywords(model: Any) -> set[str]:
     return set() if spec is None else set(spec.unflatten([None] * spec.num_leaves)[1])
 
 
-def reexport(model: Any) -> torch.export.ExportedProgram | None:
-    """Turn the result of `ExportedProgram.module()`, which does not pickle, back into a program."""
+def exported_examples(model: Any) -> list[torch.Tensor]:
+    """Give the fake inputs of what `ExportedProgram.module()` returned, and none for all else."""
     if not isinstance(model, torch.fx.GraphModule) or not hasattr(model, "range_constraints"):
-        return None
-    device = next((p.device for p in model.parameters()), torch.device("cpu"))
-    examples = [node.meta["val"] for node in model.graph.find_nodes(op="placeholder")]
+        return []
+    return [node.meta["val"] for node in model.graph.find_nodes(op="placeholder")]
+
+
+def reexport(model: Any) -> torch.export.ExportedProgram:
+    """Turn such a module, which can be neither pickled nor moved, back into a program."""
+    examples = exported_examples(model)
     if any(isinstance(size, torch.SymInt) for example in examples for size in example.shape):
-        raise TypeError("register the ExportedProgram itself, not its module(), to save it")
-    tensors = [torch.zeros(e.shape, dtype=e.dtype, device=device) for e in examples]
+        raise TypeError("with dynamic shapes, register the ExportedProgram and not its module()")
+    tensors = [torch.zeros(e.shape, dtype=e.dtype, device=e.device) for e in examples]
     return torch.export.export(model, *model._in_spec.unflatten(tensors))
 
 

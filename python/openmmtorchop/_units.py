@@ -20,11 +20,11 @@ _ENERGIES = {
 }
 
 
-def length_in_nm(length_unit: Any) -> float:
+def length_in_nm(length_unit: Any, keyword: str = "length_unit") -> float:
     """Give the size of a length unit, which is a name or an `openmm.unit` unit."""
-    one = _look_up(length_unit, _LENGTHS, "length_unit")
+    one = _look_up(length_unit, _LENGTHS, keyword)
     if not one.unit.is_compatible(unit.nanometer):
-        raise ValueError(f"length_unit must be a length, not {length_unit}")
+        raise ValueError(f"{keyword} must be a length, not {length_unit}")
     return float(one.value_in_unit(unit.nanometer))
 
 

@@ -25,9 +25,13 @@ py::list bindingsOf(const std::vector<TorchOpForceImpl*>& instances) {
 /** A TorchOpActivity that lasts for one `with` block. */
 struct ActivityBlock {
     TorchOpActivity::Kind kind;
+    uintptr_t integrator;
     std::unique_ptr<TorchOpActivity> activity;
 
-    void enter() { activity = std::make_unique<TorchOpActivity>(kind); }
+    void enter() {
+        activity = std::make_unique<TorchOpActivity>(
+            kind, reinterpret_cast<OpenMM::Integrator*>(integrator));
+    }
     void exit(const py::args&) {
         std::unique_ptr<TorchOpActivity> ending = std::move(activity);
         if (!ending->deferredChecks.empty()) {
@@ -104,7 +108,10 @@ PYBIND11_MODULE(_native, module) {
         .value("BUILDING", TorchOpActivity::Building)
         .value("COPYING", TorchOpActivity::Copying);
     py::class_<ActivityBlock>(module, "Activity")
-        .def(py::init([](TorchOpActivity::Kind kind) { return ActivityBlock{kind, nullptr}; }))
+        .def(py::init([](TorchOpActivity::Kind kind, uintptr_t integrator) {
+                 return ActivityBlock{kind, integrator, nullptr};
+             }),
+             py::arg("kind"), py::arg("integrator") = 0)
         .def("__enter__", &ActivityBlock::enter)
         .def("__exit__", &ActivityBlock::exit);
     module.def("bindings_in",

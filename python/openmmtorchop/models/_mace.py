@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from openmmtorchop._neighbors import Neighbors
 from openmmtorchop._registry import register
+from openmmtorchop._relocation import copy_program
 
 from ._elements import atomic_numbers_of, check_count, check_elements
 from ._harmonics import PolynomialHarmonics
@@ -175,8 +176,7 @@ def _copy(model: nn.Module) -> Any:
     """Copy to the CPU. MACE's class for empty parameters cannot be deep-copied."""
     buffer = io.BytesIO()
     if isinstance(model, torch.jit.ScriptModule):
-        torch.jit.save(model, buffer)
-        return torch.jit.load(io.BytesIO(buffer.getvalue()), map_location="cpu")
+        return copy_program(model, torch.device("cpu"))
     torch.save(model, buffer, pickle_module=cloudpickle)
     return torch.load(io.BytesIO(buffer.getvalue()), map_location="cpu", weights_only=False).cpu()
 
