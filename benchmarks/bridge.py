@@ -6,6 +6,7 @@ The networks have seeded random weights. Forces are compared before anything is 
 """
 
 import argparse
+import copy
 import json
 import statistics
 import time
@@ -126,44 +127,23 @@ def water() -> tuple[openmm.System, np.ndarray]:
     return system, np.array(modeller.positions.value_in_unit(unit.nanometer))
 
 
-def microseconds(run: Callable[[int], None]) -> float:
-    """The median of five runs of about 0.15 s, per repeat."""
-
-    def once(count: int) -> float:
-        start = time.perf_counter()
-        run(count)
-        return (time.perf_counter() - start) / count
-
-    once(20)
-    count = max(20, int(0.15 / once(50)))
-    return 1e6 * statistics.median(once(count) for _ in range(5))
-
-
-def time_graph(replay: Callable[[], Any]) -> float:
-    def run(count: int) -> None:
-        for _ in range(count):
-            replay()
-        torch.cuda.synchronize()
-
-    return microseconds(run)
-
-
 class Workload:
-    """One System, timed with one model force after another."""
+    """One System with each of several model forces, timed in turns so that drift hits all alike."""
 
     def __init__(self, system: openmm.System, positions: np.ndarray, platform: str) -> None:
         self.system, self.positions, self.platform = system, positions, platform
-        self.times: dict[str, float] = {}
+        self._runs: dict[str, Callable[[int], None]] = {}
         self._expected: np.ndarray | None = None
 
     def add(self, label: str, force: openmm.Force | None) -> None:
+        system = copy.deepcopy(self.system)
         if force is not None:
             force.setForceGroup(1)
-            index = self.system.addForce(force)
+            system.addForce(force)
         integrator = openmm.LangevinMiddleIntegrator(300, 1, 0.001)
         properties = {"Precision": "mixed"} if self.platform == "CUDA" else {}
         platform = openmm.Platform.getPlatformByName(self.platform)
-        context = openmm.Context(self.system, integrator, platform, properties)
+        context = openmm.Context(system, integrator, platform, properties)
         context.setPositions(self.positions)
         if force is not None:
             self._check(label, context.getState(forces=True, groups={1}).getForces(True)._value)
@@ -172,14 +152,33 @@ class Workload:
             integrator.step(count)
             context.getState(positions=True)
 
-        self.times[label] = microseconds(run)
+        self._runs[label] = run
         if isinstance(force, TorchOpForce) and force.getExecutionInfo(context).cuda_graph:
             # The very graph that the plugin replays, which is the floor for its step.
-            graph = force._binding(context)._runner.graph
-            self.times[f"{label}, its graph alone"] = time_graph(graph.replay)
-        context = None
-        if force is not None:
-            self.system.removeForce(index)
+            self.add_graph(f"{label}, its graph alone", force._binding(context)._runner.graph)
+
+    def add_graph(self, label: str, graph: Any) -> None:
+        def run(count: int) -> None:
+            for _ in range(count):
+                graph.replay()
+            torch.cuda.synchronize()
+
+        self._runs[label] = run
+
+    def microseconds(self) -> dict[str, float]:
+        """The median time per step over eleven rounds, in which each row runs for about 80 ms."""
+
+        def once(label: str, count: int) -> float:
+            start = time.perf_counter()
+            self._runs[label](count)
+            return (time.perf_counter() - start) / count
+
+        counts = {}
+        for label in self._runs:
+            once(label, 10)
+            counts[label] = max(10, int(0.08 / once(label, 30)))
+        rounds = [{label: once(label, counts[label]) for label in counts} for _ in range(11)]
+        return {label: 1e6 * statistics.median(row[label] for row in rounds) for label in counts}
 
     def _check(self, label: str, forces: np.ndarray) -> None:
         if self._expected is None:
@@ -200,17 +199,17 @@ def compare(workload: Workload, model: Model, particles: list[int]) -> dict[str,
     workload.add("TorchOpForce, eager", plugin_force(model, particles, **off))
     if device == "cuda":
         captured = HandCaptured(model, workload.positions[particles or slice(None)])
-        workload.times["hand-captured graph alone"] = time_graph(captured.graph.replay)
+        workload.add_graph("hand-captured graph alone", captured.graph)
         workload.add("PythonForce, hand-captured", python_force(captured, device, particles))
         workload.add("TorchOpForce", plugin_force(model, particles))
-    return workload.times
+    return workload.microseconds()
 
 
 def with_neighbor_list() -> dict[str, float]:
     """The cost of the overflow check is the step less its graph, beside the same without a list."""
     workload = Workload(*molecule(), "CUDA")
     workload.add("TorchOpForce", plugin_force(Network(113), [], cutoff=RADIUS_NM))
-    return workload.times
+    return workload.microseconds()
 
 
 def main() -> None:

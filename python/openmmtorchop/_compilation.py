@@ -127,7 +127,7 @@ def _fold_transfers(module: torch.fx.GraphModule) -> None:
     constants = {n: operator.attrgetter(n.target)(module) for n in graph.find_nodes(op="get_attr")}
     for node in list(graph.nodes):
         # A source with a second user may have been written to.
-        source = node.args[0] if node.target in copies else None
+        source: Any = node.args[0] if node.target in copies else None
         if source not in constants or (source.op != "get_attr" and len(source.users) > 1):
             continue
         value = constants[node] = node.target(constants[source], **node.kwargs)

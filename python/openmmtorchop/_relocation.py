@@ -258,6 +258,6 @@ class _Copier:
             # A module fills its own dicts, of buffers for one, when an attribute is set.
             is_shared_dict = is_module and isinstance(value, dict) and id(value) not in self._stale
             vars(new)[key] = copy.copy(value) if is_shared_dict else self(value)
-        if is_module:
+        if isinstance(new, nn.Module):
             internals.forget_compiled_call(new)
         return new
