@@ -110,7 +110,7 @@ def main() -> None:
     start = time.perf_counter()
     simulation.step(steps)
     seconds = (time.perf_counter() - start) / steps
-    print(f"{1e6 * seconds:,.0f} µs per step, {2e-6 * 86400 / seconds:,.1f} ns/day")
+    print(f"{1e6 * seconds:,.0f} microseconds per step, {2e-6 * 86400 / seconds:,.1f} ns/day")
     print(f"The trajectory is in {arguments.output}")
 
 

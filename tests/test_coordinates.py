@@ -42,6 +42,8 @@ def hot_ions(backend, *forces, box=2.4, side=4):
 def test_tethered_ions(backend, force_of):
     """Scenario 20."""
     sites = lattice(6, 0.4)[:200] + 2.4 * np.random.default_rng(0).integers(-1, 2, (200, 3))
+    # GPU platforms keep per-particle parameters in float32.
+    sites = sites.astype(np.float32).astype(float)
     tether = openmm.CustomExternalForce("5*((x-x0)^2+(y-y0)^2+(z-z0)^2)")
     for name in ("x0", "y0", "z0"):
         tether.addPerParticleParameter(name)

@@ -15,14 +15,14 @@ ROOT = Path(__file__).parents[1]
 PAGES = [
     page
     for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-    if "```python" in page.read_text() and page.name not in ("models.md", "ani.md")
+    if "```python" in page.read_text("utf-8") and page.name not in ("models.md", "ani.md")
 ]
 everywhere = pytest.mark.parametrize("name", ["CPU", pytest.param("CUDA", marks=pytest.mark.cuda)])
 
 
 def run_example(script, folder, *arguments):
     command = [sys.executable, ROOT / "examples" / script, *arguments]
-    result = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=600)
+    result = subprocess.run(command, cwd=folder, capture_output=True, encoding="utf-8", timeout=600)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
@@ -46,9 +46,9 @@ def test_learned_variable(tmp_path):
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_code_in_the_manual(tmp_path, page):
-    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
     save_for_torchforce(tmp_path / "model.pt")
-    (tmp_path / "page.py").write_text("\n".join(blocks) + "\nprint('reached the end')")
+    (tmp_path / "page.py").write_text("\n".join(blocks) + "\nprint('reached the end')", "utf-8")
     platform = "CUDA" if torch.cuda.is_available() else "CPU"
     output = run_python("import page", tmp_path, OPENMM_DEFAULT_PLATFORM=platform)
     assert output.endswith("reached the end")

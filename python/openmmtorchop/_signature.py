@@ -59,7 +59,7 @@ class Call:
 
 def _pick(argument: Argument, values: Mapping[str, Any]) -> Any:
     value = values.get(argument.name)
-    return float(value) if argument.is_number and value is not None else value
+    return float(value.detach()) if argument.is_number and value is not None else value
 
 
 def read_signature(model: Any) -> Signature:
