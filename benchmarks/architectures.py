@@ -30,7 +30,7 @@ def _aimnet2_config(small: bool, open_shell: bool) -> dict[str, Any]:
     import yaml
 
     config: dict[str, Any] = yaml.safe_load(
-        (resources.files("aimnet") / "models" / "aimnet2.yaml").read_text()
+        (resources.files("aimnet") / "models" / "aimnet2.yaml").read_text("utf-8")
     )
     config["kwargs"]["num_charge_channels"] = 2 if open_shell else 1
     if small:

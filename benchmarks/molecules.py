@@ -11,6 +11,6 @@ _DATA = Path(__file__).parent / "data"
 
 def paclitaxel() -> tuple[list[int], NDArray[np.float64]]:
     """Return the atomic numbers and the positions, `[113, 3]` in angstrom, of C47H51NO14."""
-    rows = [line.split() for line in (_DATA / "paclitaxel.xyz").read_text().splitlines()[2:]]
+    rows = [line.split() for line in (_DATA / "paclitaxel.xyz").read_text("utf-8").splitlines()[2:]]
     atomic_numbers = [Element.getBySymbol(row[0]).atomic_number for row in rows]
     return atomic_numbers, np.array([row[1:] for row in rows], dtype=np.float64)
