@@ -5,6 +5,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, cast
+from unittest import mock
 
 import torch
 
@@ -102,15 +103,16 @@ def trace(function: Callable[..., Any], tensors: list[torch.Tensor], *, symbolic
     """
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    # Libraries skip their checks on values when they see that they are being compiled.
-    was_compiling = torch.compiler._is_compiling_flag
-    torch.compiler._is_compiling_flag = True
-    try:
-        with torch.jit.optimized_execution(False):
-            mode: Any = "symbolic" if symbolic else "fake"
-            return make_fx(function, tracing_mode=mode, _allow_non_fake_inputs=True)(*tensors)
-    finally:
-        torch.compiler._is_compiling_flag = was_compiling
+    with _seen_as_compiling(), torch.jit.optimized_execution(False):
+        mode: Any = "symbolic" if symbolic else "fake"
+        return make_fx(function, tracing_mode=mode, _allow_non_fake_inputs=True)(*tensors)
+
+
+def _seen_as_compiling() -> contextlib.AbstractContextManager[Any]:
+    """Libraries skip their checks on values while `torch.compiler.is_compiling()` is true."""
+    if hasattr(torch.compiler, "_compile_session_context"):
+        return torch.compiler._compile_session_context()
+    return mock.patch.object(torch.compiler, "_is_compiling_flag", True)
 
 
 def mark_dynamic(tensor: torch.Tensor, dimension: int) -> None:
