@@ -124,7 +124,8 @@ def water() -> tuple[openmm.System, np.ndarray]:
     system = forcefield.createSystem(
         modeller.topology, nonbondedMethod=app.PME, nonbondedCutoff=0.9 * unit.nanometer
     )
-    return system, np.array(modeller.positions.value_in_unit(unit.nanometer))
+    # PythonForce unwraps a subset wrongly, so the middle of the water must be that of the box.
+    return system, np.array(modeller.positions.value_in_unit(unit.nanometer)) + 3.1
 
 
 class Workload:
@@ -214,7 +215,7 @@ def with_neighbor_list() -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cpu", action="store_true", help="time only the CPU platform")
+    parser.add_argument("--cpu", action="store_true", help="time the CPU platform, not CUDA")
     parser.add_argument("--json", type=Path, help="write the figures to this file")
     arguments = parser.parse_args()
     results = {}
@@ -226,10 +227,10 @@ def main() -> None:
             "\n".join(f"  {label:<34}{value:10.1f}" for label, value in times.items()), flush=True
         )
 
-    for platform in ["CPU"] if arguments.cpu else ["CUDA", "CPU"]:
-        for title, model in (("trivial", trivial), ("network", Network(113))):
-            times = compare(Workload(*molecule(), platform), model, [])
-            report(f"{platform}, {title}, 113 atoms", times)
+    platform = "CPU" if arguments.cpu else "CUDA"
+    for title, model in (("trivial", trivial), ("network", Network(113))):
+        times = compare(Workload(*molecule(), platform), model, [])
+        report(f"{platform}, {title}, 113 atoms", times)
     if not arguments.cpu:
         system, positions = water()
         # The 16 waters nearest the middle of the box.

@@ -20,7 +20,7 @@ CUTOFF = 5.0
 ATOMS_PER_CUBIC_ANGSTROM = 0.1
 LAYOUTS = ("periodic", "open", "clusters", "sparse")
 # torchmd-net's all-pairs search is far behind its cell list from here on.
-MAX_ATOMS_FOR_BRUTE_FORCE = 40_000
+MAX_ATOMS_FOR_BRUTE_FORCE = 20_000
 
 
 def make_system(atoms: int, layout: str) -> tuple[Tensor, Tensor | None]:

@@ -58,7 +58,7 @@ def compile_model(
         for label, route in routes.items():
             try:
                 # Tracing can leave fake tensors in a model's caches, so each route gets a copy.
-                compiled = route(evaluation, frozen(model), inputs, pairs)
+                compiled = route(evaluation, frozen(model, for_tracing=True), inputs, pairs)
                 if (difference := check(compiled)) is None:
                     return compiled
                 failures.append(f"{label} gave other results than eager: {difference}")

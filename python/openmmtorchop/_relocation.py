@@ -47,10 +47,13 @@ def moved(model: Any, device: torch.device) -> Any:
     return model.module() if isinstance(model, torch.export.ExportedProgram) else model
 
 
-def frozen(model: Any) -> Any:
+def frozen(model: Any, *, for_tracing: bool = False) -> Any:
     """Give an uncompiled copy that shares the weights' memory, but wants no gradients for them."""
 
     def freeze(leaf: Any) -> Any:
+        # TorchScript that has run on a GPU holds fused kernels, which cannot take fake tensors.
+        if for_tracing and isinstance(leaf, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+            return copy_program(leaf, None)
         return _like(leaf, leaf.detach()) if type(leaf) in _TENSORS else leaf
 
     return _rebuild(model, freeze, lambda part: part is model or _is_container(part))

@@ -13,8 +13,8 @@ from .validation import check_values
 if TYPE_CHECKING:
     from .kernels import Tile
 
-# An estimate of the size at which testing every pair costs as much as sorting atoms into cells.
-MAX_ATOMS_FOR_ALL_PAIRS = 3000
+# On an H200, the size at which testing every pair costs as much as sorting atoms into cells.
+MAX_ATOMS_FOR_ALL_PAIRS = 4000
 
 
 def search(

@@ -27,7 +27,7 @@ from .geometry import (
 from .launching import OPTIONS, Tile, kernel
 from .output import finish_slots, store_pairs
 
-_COUNT_TILE = Tile(1, 256, warps=2)
+_COUNT_TILE = Tile(1, 256, warps=1)
 _FILL_TILE = Tile(1, 64, warps=2)
 _COUNTS_PER_STEP = tl.constexpr(1024)
 _SLOTS_PER_STEP = tl.constexpr(64)
