@@ -188,6 +188,17 @@ def test_special_systems(search, name):
     assert_correct(search(*system, dtype=torch.float32), *system)
 
 
+@pytest.mark.parametrize("search", [INTERPRETED[0], ON_GPU[0]], indirect=True)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(("atoms", "cutoff", "half"), [(60, 3.99, False), (530, 1.0, True)])
+def test_skewed_boxes_in_which_one_image_suffices(search, atoms, cutoff, half, dtype):
+    box = np.array([[8.0, 0, 0], [-8, 8, 0], [7, -7.5, 8]])
+    positions = cloud(atoms, -50, 50) @ box
+    found = search(positions, cutoff, box, half=half, dtype=dtype)
+    assert found.num_pairs > 1000
+    assert_correct(found, positions, cutoff, box, half)
+
+
 def test_a_pair_at_exactly_the_cutoff_is_outside(search):
     assert real_rows(search([[0, 0, 0], [2, 0, 0], [0, 1.5, 0]], 2.0, half=True)) == [
         (0, 2, 0, 0, 0)

@@ -231,9 +231,10 @@ def test_a_captured_graph_follows_the_box_and_recovers_from_bad_input(algorithm)
     with torch.cuda.graph(graph):
         found = neighbor_list(positions, CUTOFF, box, max_pairs=100_000)
 
-    for scale in (1, 4, 0, 0.5, 0.1, 1000, 1.5):
+    for scale in (1, 4, 2, 0, 0.5, 0.1, 1000, 1.5):
         positions.copy_(scale * first_positions)
-        box.copy_(scale * first_box)
+        # A wide triangular box takes a route of its own.
+        box.copy_(scale * (first_box.tril() if scale == 2 else first_box))
         graph.replay()
         if scale == 0:
             with pytest.raises(ValueError, match="singular"):

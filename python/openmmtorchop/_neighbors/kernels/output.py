@@ -6,6 +6,27 @@
 import triton
 import triton.language as tl
 
+_COUNTS_PER_STEP = tl.constexpr(1024)
+
+
+@triton.jit
+def first_slots(counts: tl.tensor, i: tl.tensor, n: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
+    """Return where the pairs of this program's atoms start, and the total or an error code.
+
+    Each program sums every count in `dtype`, which for few atoms is faster than another launch.
+    """
+    own = tl.load(counts + i, i < n, 0)
+    before = tl.zeros((), dtype)
+    total = tl.zeros((), dtype)
+    code = tl.zeros((), tl.int32)
+    for step in range(0, n, _COUNTS_PER_STEP):
+        atom = step + tl.arange(0, _COUNTS_PER_STEP)
+        count = tl.load(counts + atom, atom < n, 0)
+        before += tl.sum(tl.where(atom < tl.program_id(0) * i.shape[0], count, 0).to(dtype))
+        total += tl.sum(count.to(dtype))
+        code = tl.minimum(code, tl.min(count))
+    return before + (tl.cumsum(own, 0) - own), tl.where(code < 0, code, total).to(tl.int64)
+
 
 @triton.jit
 def store_pairs(
