@@ -13,22 +13,21 @@ import argparse
 import sys
 import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import openmm
-import torch
 from openmm import unit
 
-import vacuum
-from molecules import paclitaxel
+import running
+import scenes
+from cases import plain_ani, trained_ani1x
 from openmmtorchop import TorchOpForce
 from openmmtorchop.models import register_ani
+from peers import python_force
 
-sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("examples", "tests")]
+sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import ligand_in_water
-
-from ani_weights import trained_ani1x
 
 NVE_STEP = 0.0005  # ps
 LONGEST_BOND = 0.19  # nm
@@ -38,9 +37,9 @@ GAS_CONSTANT = unit.MOLAR_GAS_CONSTANT_R.value_in_unit(unit.kilojoule_per_mole /
 class Run(NamedTuple):
     """Samples of a trajectory."""
 
-    picoseconds: vacuum.Array
-    energy: vacuum.Array  # kJ/mol, potential and kinetic
-    temperature: vacuum.Array
+    picoseconds: scenes.Array
+    energy: scenes.Array  # kJ/mol, potential and kinetic
+    temperature: scenes.Array
     ns_per_day: float
 
 
@@ -80,30 +79,23 @@ def report_drift(label: str, run: Run) -> bool:
     return True
 
 
-def torchani_force(numbers: list[int], platform: str) -> openmm.Force:
+def torchani_force(scene: scenes.Scene, platform: str) -> openmm.Force:
     """Return torchani's energy without the self energies, whose rounding would hide its drift."""
-    device = vacuum.torch_device(platform)
-    model: Any = trained_ani1x().to(device)
+    model = trained_ani1x()
     model.set_enabled("energy_shifter", False)
-    species = torch.tensor([numbers], device=device)
-    return vacuum.python_force(lambda x: model((species, x[None])).energies, vacuum.HARTREE, device)
+    return python_force(plain_ani(model, scene, running.torch_device(platform)))
 
 
 def run_paclitaxel(options: argparse.Namespace) -> bool:
-    numbers, positions = paclitaxel()
-
-    def context_for(force: openmm.Force, integrator: openmm.Integrator | None) -> openmm.Context:
-        return vacuum.make_context(
-            force, numbers, positions, options.platform, integrator=integrator
-        )
-
+    scene, platform = scenes.molecule(), options.platform
+    numbers = scene.numbers
     thermostat = openmm.LangevinMiddleIntegrator(300, 10, NVE_STEP)
     thermostat.setRandomNumberSeed(1)
     integrator = openmm.CompoundIntegrator()
     integrator.addIntegrator(thermostat)
     integrator.addIntegrator(openmm.VerletIntegrator(NVE_STEP))
     force = TorchOpForce(register_ani("dynamics::paclitaxel", trained_ani1x(), numbers))
-    context = context_for(force, integrator)
+    context = scene.context(force, platform, integrator)
     openmm.LocalEnergyMinimizer.minimize(context, 10, options.iterations)
     context.setVelocitiesToTemperature(300, 1)
     integrator.step(round(options.warm_up_ps / NVE_STEP))
@@ -117,8 +109,8 @@ def run_paclitaxel(options: argparse.Namespace) -> bool:
         stride = max(1, round(picoseconds / NVE_STEP / 100))
         return simulate(context, picoseconds, stride, 3 * len(numbers))
 
-    stock = context_for(
-        torchani_force(numbers, options.platform), openmm.VerletIntegrator(NVE_STEP)
+    stock = scene.context(
+        torchani_force(scene, platform), platform, openmm.VerletIntegrator(NVE_STEP)
     )
     finite = [
         report_drift("register_ani", from_start(context, options.nve_ps)),
@@ -166,7 +158,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--platform", default=vacuum.default_platform())
+    parser.add_argument("--platform", default=running.default_platform())
     parser.add_argument("--iterations", type=int, default=500, help="of the minimizer")
     parser.add_argument("--warm-up-ps", type=float, default=2)
     parser.add_argument("--nve-ps", type=float, default=20)
@@ -175,7 +167,7 @@ def main() -> int:
     parser.add_argument("--box-size", type=float, default=3.0, help="around the ligand, in nm")
     options = parser.parse_args()
 
-    print(vacuum.describe_machine(options.platform))
+    print(running.describe_machine(options.platform))
     print("ANI-1x, 8 networks, trained weights")
     return 0 if all([run_paclitaxel(options), run_ligand(options)]) else 1
 

@@ -9,15 +9,18 @@ list that has 10% of spare room. A time is the median for one replay of a CUDA g
 import argparse
 import importlib.util
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+import report
 from openmmtorchop import neighbor_list
 
 CUTOFF = 5.0
 ATOMS_PER_CUBIC_ANGSTROM = 0.1
+SIZES = (1000, 33_000, 131_000, 1_000_000)
 LAYOUTS = ("periodic", "open", "clusters", "sparse")
 # torchmd-net's all-pairs search is far behind its cell list from here on.
 MAX_ATOMS_FOR_BRUTE_FORCE = 20_000
@@ -45,7 +48,7 @@ def replay_microseconds(function: Callable[[], object]) -> float:
     with torch.cuda.graph(graph):
         function()
 
-    def measure(replays: int) -> float:
+    def time(replays: int) -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         start.record()
         for _ in range(replays):
@@ -54,8 +57,8 @@ def replay_microseconds(function: Callable[[], object]) -> float:
         end.synchronize()
         return 1000 * start.elapsed_time(end) / replays
 
-    replays = max(2, round(5000 / measure(3)))
-    return statistics.median(measure(replays) for _ in range(5))
+    replays = max(2, round(5000 / time(3)))
+    return statistics.median(time(replays) for _ in range(5))
 
 
 def time_torchmdnet(positions: Tensor, box: Tensor, pairs: int, max_pairs: int) -> float:
@@ -81,7 +84,7 @@ def time_torchmdnet(positions: Tensor, box: Tensor, pairs: int, max_pairs: int) 
     return min(time_strategy(strategy) for strategy in ["cell", *brute])
 
 
-def report(atoms: int, layout: str) -> None:
+def measure(atoms: int, layout: str) -> dict[str, Any]:
     positions, box = make_system(atoms, layout)
     pairs = int(neighbor_list(positions, CUTOFF, box, max_pairs=0).num_pairs)
     max_pairs = round(1.1 * pairs)
@@ -93,26 +96,28 @@ def report(atoms: int, layout: str) -> None:
     before = torch.cuda.memory_allocated()
     search()
     megabytes = (torch.cuda.max_memory_allocated() - before) / 1e6
-    time = replay_microseconds(search)
-    line = f"{layout:>9} {atoms:9,} {pairs:11,} {megabytes:9.1f} {time:9.1f}"
+    row = {"layout": layout, "atoms": atoms, "pairs": pairs, "peak_mb": megabytes}
+    row["us"] = replay_microseconds(search)
     if layout == "periodic" and box is not None and importlib.util.find_spec("torchmdnet"):
-        other = time_torchmdnet(positions, box, pairs, max_pairs)
-        line += f" {other:15.1f} {other / time:8.2f}"
-    print(line, flush=True)
+        row["torchmdnet_us"] = time_torchmdnet(positions, box, pairs, max_pairs)
+    return row
+
+
+def measure_all(
+    sizes: Sequence[int] = SIZES, layouts: Sequence[str] = LAYOUTS[:1]
+) -> list[dict[str, Any]]:
+    return [measure(atoms, layout) for layout in layouts for atoms in sizes]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--atoms", type=int, nargs="+", default=[1000, 33_000, 131_000, 1_000_000])
+    parser.add_argument("--atoms", type=int, nargs="+", default=SIZES)
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=LAYOUTS)
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a CUDA GPU")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    print("   layout     atoms       pairs   peak MB        µs  torchmd-net µs speed-up")
-    for layout in arguments.layouts:
-        for atoms in arguments.atoms:
-            report(atoms, layout)
+    print(report.records(measure_all(arguments.atoms, arguments.layouts), report.NEIGHBOR_COLUMNS))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,6 @@ from __future__ import annotations
 import argparse
 import sys
 import time
-from pathlib import Path
 
 import numpy as np
 import openmm
@@ -19,9 +18,11 @@ import torch
 from openmm import unit
 
 import architectures
-import vacuum
-from molecules import paclitaxel
+import cases
+import running
+import scenes
 from openmmtorchop import TorchOpForce, register
+from peers import python_force
 
 TOLERANCE = 1e-4
 
@@ -64,12 +65,10 @@ def energies(context: openmm.Context) -> tuple[float, float]:
 
 
 def run_ani(platform: str, steps: int, iterations: int) -> bool:
-    sys.path.append(str(Path(__file__).parents[1] / "tests"))
-    from ani_weights import trained_ani1x
-
-    numbers, positions = paclitaxel()
-    device = vacuum.torch_device(platform)
-    model = trained_ani1x()
+    scene = scenes.molecule()
+    numbers = list(scene.numbers)
+    device = running.torch_device(platform)
+    model = cases.trained_ani1x()
     # In float32 the self energies would swallow the small changes that the minimizer follows.
     species = model.species_converter(torch.tensor([numbers]))
     offset = model.energy_shifter.self_energies.double()[species].sum().item()
@@ -87,16 +86,16 @@ def run_ani(platform: str, steps: int, iterations: int) -> bool:
     force = TorchOpForce(name)
     step_size = 0.0005
     integrator = openmm.VerletIntegrator(step_size)
-    context = vacuum.make_context(force, numbers, positions, platform, integrator=integrator)
-    stock = vacuum.python_force(Ani(trained_ani1x(), numbers).to(device), vacuum.HARTREE, device)
-    reference = vacuum.make_context(stock, numbers, positions, platform)
+    context = scene.context(force, platform, integrator)
+    stock = python_force(cases.plain_ani(cases.trained_ani1x(), scene, device))
+    reference = scene.context(stock, platform)
 
     print("ANI-1x, 8 networks, trained weights")
-    errors = [vacuum.force_error(context, reference)]
+    errors = [running.force_error(context, reference)]
     before = energies(context)[0]
     openmm.LocalEnergyMinimizer.minimize(context, 10, iterations)
     after = energies(context)[0]
-    rms = np.sqrt(np.mean(vacuum.model_forces(context) ** 2))
+    rms = np.sqrt(np.mean(running.model_forces(context) ** 2))
     print(force.getExecutionInfo(context))
     print(f"minimized: {before:.2f} -> {after:.2f} kJ/mol, RMS force {rms:.1f} kJ/mol/nm")
 
@@ -111,7 +110,7 @@ def run_ani(platform: str, steps: int, iterations: int) -> bool:
     total = np.sum(samples, axis=1)
     picoseconds = np.arange(len(total)) * stride * step_size
     drift = np.polyfit(picoseconds, total - total[0], 1)[0]
-    errors.append(vacuum.force_error(context, reference))
+    errors.append(running.force_error(context, reference))
     print(f"NVE: {context.getStepCount()} steps of 0.5 fs in {seconds:.1f} s")
     print(
         f"total energy: drift {drift:+.3f} kJ/mol/ps, standard deviation {total.std():.3f} kJ/mol "
@@ -122,17 +121,17 @@ def run_ani(platform: str, steps: int, iterations: int) -> bool:
 
 
 def run_aimnet2(platform: str, steps: int) -> bool:
-    numbers, positions = paclitaxel()
-    device = vacuum.torch_device(platform)
+    scene = scenes.tethered_molecule()
+    device = running.torch_device(platform)
     name = register(
         "paclitaxel::aimnet2",
-        AimNet2(architectures.aimnet2(), numbers),
+        AimNet2(architectures.aimnet2(), list(scene.numbers)),
         length_unit="angstrom",
         energy_unit="eV",
     )
     force = TorchOpForce(name)
     start = time.perf_counter()
-    context = vacuum.make_context(force, numbers, positions, platform, tethered=True)
+    context = scene.context(force, platform)
     context.getIntegrator().step(1)
     print("AIMNet2 with Coulomb, without D3; random weights, so every atom is tethered")
     print(force.getExecutionInfo(context))
@@ -140,13 +139,12 @@ def run_aimnet2(platform: str, steps: int) -> bool:
     if steps == 0:
         return True
 
-    eager = AimNet2(architectures.aimnet2(), numbers).to(device)
-    stock = vacuum.python_force(eager, vacuum.EV, device)
-    reference = vacuum.make_context(stock, numbers, positions, platform, tethered=True)
-    errors = [vacuum.force_error(context, reference)]
-    ours = vacuum.microseconds_per_step(context, steps, repeats=1)
-    errors.append(vacuum.force_error(context, reference))
-    theirs = vacuum.microseconds_per_step(reference, min(steps, 50))
+    stock = python_force(cases.plain_aimnet2(architectures.aimnet2(), scene, device))
+    reference = scene.context(stock, platform)
+    errors = [running.force_error(context, reference)]
+    ours = running.microseconds_per_step(context, steps, repeats=1)
+    errors.append(running.force_error(context, reference))
+    theirs = running.microseconds_per_step(reference, min(steps, 50))
     print(f"TorchOpForce: {ours:.0f} us per step over {steps} steps")
     print(f"PythonForce, eager: {theirs:.0f} us per step, {theirs / ours:.1f}x as long")
     print(f"force error against eager: {errors[0]:.1e} at the start, {errors[1]:.1e} at the end")
@@ -157,7 +155,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--platform", default=vacuum.default_platform())
+    parser.add_argument("--platform", default=running.default_platform())
     runs = parser.add_subparsers(dest="model", required=True)
     ani = runs.add_parser("ani")
     ani.add_argument("--steps", type=int, default=2000)
@@ -166,7 +164,7 @@ def main() -> int:
     aimnet2.add_argument("--steps", type=int, default=10000, help="0 only fills the compile cache")
     options = parser.parse_args()
 
-    print(vacuum.describe_machine(options.platform))
+    print(running.describe_machine(options.platform))
     if options.model == "ani":
         passed = run_ani(options.platform, options.steps, options.iterations)
     else:

@@ -1,7 +1,5 @@
 """Time saving, loading and deep-copying a System with models of 10 and 100 MB.
 
-python benchmarks/storage.py
-
 The weights are random float32. Memory is the peak above the start, sampled every millisecond.
 """
 
@@ -19,7 +17,8 @@ import torch
 from openmmtorchop import TorchOpForce, register
 
 
-def measure(action: Callable[[], Any]) -> tuple[Any, str]:
+def measure(label: str, action: Callable[[], Any], row: dict[str, float]) -> Any:
+    """Add the time and the memory of an action to `row`, and return its result."""
     process, done = psutil.Process(), threading.Event()
     before = peak = process.memory_info().rss
 
@@ -35,23 +34,22 @@ def measure(action: Callable[[], Any]) -> tuple[Any, str]:
     seconds = time.perf_counter() - start
     done.set()
     watcher.join()
-    return result, f"{seconds:.2f} s, {(peak - before) / 1e6:.0f} MB"
+    row.update({f"{label}_s": seconds, f"{label}_mb": (peak - before) / 1e6})
+    return result
 
 
-def main() -> None:
+def measure_all() -> list[dict[str, float]]:
+    rows = []
     for megabytes in (10, 100):
         model = torch.nn.Sequential(*(torch.nn.Linear(500, 500) for _ in range(megabytes)))
         size = sum(weight.nbytes for weight in model.parameters())
         system = openmm.System()
         system.addParticle(1.0)
         system.addForce(TorchOpForce(register("bench::large", model, replace=True)))
-        xml, saving = measure(partial(openmm.XmlSerializer.serialize, system))
-        loaded, loading = measure(partial(openmm.XmlSerializer.deserialize, xml))
-        _, copying = measure(partial(copy.deepcopy, system))
+        row = {"weights_mb": size / 1e6}
+        xml = measure("save", partial(openmm.XmlSerializer.serialize, system), row)
+        loaded = measure("load", partial(openmm.XmlSerializer.deserialize, xml), row)
+        measure("copy", partial(copy.deepcopy, system), row)
         torch.testing.assert_close(loaded.getForce(0).getModel().state_dict(), model.state_dict())
-        print(f"{size / 1e6:.0f} MB of weights: XML {len(xml) / size:.2f} times that")
-        print(f"  save {saving}; load {loading}; deep copy {copying}")
-
-
-if __name__ == "__main__":
-    main()
+        rows.append(row | {"size_ratio": len(xml) / size})
+    return rows

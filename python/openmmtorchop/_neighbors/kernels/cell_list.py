@@ -33,6 +33,7 @@ from .geometry import (
 from .launching import OPTIONS, Tile, kernel
 from .output import finish_slots, store_pairs
 
+_TILE = Tile(8, 8)
 _ATOMS_PER_PROGRAM = tl.constexpr(128)
 _SLOTS_PER_PROGRAM = tl.constexpr(512)
 _MAX_CELLS = tl.constexpr(limits.MAX_CELLS)
@@ -56,7 +57,7 @@ class CellList:
         self, positions: Tensor, cutoff: float, box: Tensor | None, half: bool, tile: Tile | None
     ) -> None:
         self._positions, self._cutoff, self._box, self._half = positions, cutoff, box, half
-        self._tile = tile or Tile(8, 8)
+        self._tile = tile or _TILE
         n = len(positions)
         self._table = hash_table(n)
         zeros = positions.new_zeros(self._table[0] + 2, dtype=torch.int32)

@@ -11,9 +11,6 @@ import triton.language as tl
 from .geometry import check_near, dot, load_vector, subtract
 from .output import first_slots
 
-# The atoms that each lane tests between two sums across lanes. Each has one bit of an int32.
-_STEPS = tl.constexpr(16)
-
 
 @triton.jit
 def suffices(lattice: tl.tuple, cutoff: tl.tensor) -> tl.tensor:
@@ -32,19 +29,21 @@ def count(search: tl.tuple, lattice: tl.tuple, COLUMNS: tl.constexpr) -> tl.tupl
     """List each row's partners. Return its numbers of pairs and partners, and an error code."""
     positions, partners, i, center, cutoff, n, half = search
     limit = (cutoff * cutoff).to(center[0].dtype)
+    # The atoms that a lane tests between two sums across lanes. Each has one bit of an int32.
+    STEPS: tl.constexpr = 16 if COLUMNS <= 64 else 1024 // COLUMNS
     listed = tl.zeros_like(i)
-    for column in range(0, n, _STEPS * COLUMNS):
+    for column in range(0, n, STEPS * COLUMNS):
         lane = column + tl.arange(0, COLUMNS)[None, :]
         bits = tl.zeros((i.shape[0], COLUMNS), tl.int32)
         found = tl.zeros_like(bits)
-        for step in tl.static_range(_STEPS):
+        for step in tl.static_range(STEPS):
             j = lane + step * COLUMNS
             vector, _ = _reduce(subtract(load_vector(positions, j, j < n), center), lattice)
             hit = (dot(vector, vector) < limit) & (j < n) & (j != i) & (j >= i * half)
             bits = tl.where(hit, bits | (1 << step), bits)
             found = tl.where(hit, found + 1, found)
         slot = i * n + listed + tl.cumsum(found, 1) - found
-        for step in tl.static_range(_STEPS):
+        for step in tl.static_range(STEPS):
             hit = (bits & (1 << step)) != 0
             tl.store(partners + slot, lane + step * COLUMNS, hit & (i < n))
             slot = tl.where(hit, slot + 1, slot)

@@ -90,7 +90,13 @@ def _tiling(num_atoms: int) -> dict[str, Any]:
     """Small systems need many small tiles to fill a GPU; large ones gain from reuse."""
     if num_atoms < 1000:
         return {"TILE_ATOMS": 16, "TILE_OUTPUTS": 32, "TILE_INPUTS": 32, "num_warps": 2}
-    return {"TILE_ATOMS": 64, "TILE_OUTPUTS": 32, "TILE_INPUTS": 32, "num_warps": 2}
+    return {
+        "TILE_ATOMS": 64,
+        "TILE_OUTPUTS": 64,
+        "TILE_INPUTS": 32,
+        "num_warps": 4,
+        "num_stages": 2,
+    }
 
 
 def _run_networks(features: Tensor, counts: Tensor, networks: Networks) -> tuple[Tensor, Tensor]:
