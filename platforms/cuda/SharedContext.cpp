@@ -1,6 +1,6 @@
-// OpenMM has no option for its CUDA context, and frees its kernels only by destroying that context.
-// So five calls inside its CUDA library are redirected here. For a System without a TorchOpForce,
-// each goes straight on to the real function.
+// OpenMM has no option for its CUDA context, and frees its kernels and some arrays only by
+// destroying that context. So six calls inside its CUDA library are redirected here. For a System
+// without a TorchOpForce, each goes straight on to the real function.
 
 #include "SharedContext.h"
 #include "Driver.h"
@@ -8,6 +8,7 @@
 #include "internal/Nesting.h"
 #include <dlfcn.h>
 #include <mutex>
+#include <utility>
 
 using namespace OpenMM;
 
@@ -119,6 +120,18 @@ CUmodule createModule(CudaContext* self, std::string source,
     return module;
 }
 
+/** A CudaContext marks itself invalid before its own arrays go, and they then free nothing. */
+void destroyArray(CudaArray* self) {
+    if (self->isInitialized()) {
+        auto& owner = static_cast<CudaContext&>(self->getContext());
+        if (!owner.getContextIsValid() && isPrimary(owner.getContext())) {
+            ContextScope scope(owner.getContext());
+            cuMemFree(std::exchange(self->getDevicePointer(), 0));
+        }
+    }
+    self->CudaArray::~CudaArray();
+}
+
 /** OpenMM's CUDA 12 build calls version 2 of cuCtxCreate, and its CUDA 13 build version 4. */
 template <class... Arguments>
 CUresult callDriver(const char* symbol, Arguments... arguments) {
@@ -157,6 +170,7 @@ std::string redirectCalls() {
                  redirect("cuCtxCreate_v2", createContext2)) &&
                 redirect("cuCtxDestroy_v2", destroyContext) &&
                 redirect("cuCtxSetCacheConfig", setCacheConfig) &&
+                redirect("_ZN6OpenMM9CudaArrayD1Ev", destroyArray) &&
                 redirect("_ZN6OpenMM11CudaContext12createModuleE" + text +
                              "RKSt3mapIS6_S6_St4lessIS6_ESaISt4pairIKS6_S6_EEEPKc",
                          createModule) &&
