@@ -1,5 +1,6 @@
 """Systems, models and oracles that the tests share."""
 
+import contextlib
 import copy
 import ctypes
 import os
@@ -172,6 +173,15 @@ def current_cuda_context():
     handle = ctypes.c_void_p()
     ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(handle))
     return handle.value
+
+
+@contextlib.contextmanager
+def no_cuda_context():
+    """Run a block with no CUDA context current, which is how it has to leave the thread."""
+    ctypes.CDLL("libcuda.so.1").cuCtxSetCurrent(None)
+    assert current_cuda_context() is None
+    yield
+    assert current_cuda_context() is None
 
 
 def run_python(code, folder=None, **environment):

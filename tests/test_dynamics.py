@@ -1,5 +1,6 @@
 """Integrators, the minimizer, threads and several Contexts."""
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -18,6 +19,8 @@ from harness import (
     energy_of,
     external,
     lattice,
+    no_cuda_context,
+    oracle,
     plain,
     points,
     positions_of,
@@ -37,11 +40,12 @@ def test_multiple_time_steps(backend, force_of):
     force.setForceGroup(1)
     integrator = openmm.MTSLangevinIntegrator(300, 1, 0.002, [(0, 2), (1, 1)])
     context = backend.context(system_of(6, external(WELL, 6), force), points(6), integrator)
-    before = current_cuda_context() if backend.is_cuda else None
     for _ in range(100):
-        integrator.step(1)
-        assert_matches(context, Network(), groups={1})
-        assert not backend.is_cuda or current_cuda_context() == before
+        # The oracle stays outside, because seeding torch can make its CUDA context current.
+        with no_cuda_context() if backend.is_cuda else contextlib.nullcontext():
+            integrator.step(1)
+            actual = results_of(context, groups={1})
+        assert_same(actual, oracle(Network(), positions_of(context)))
 
 
 def test_zero_model_leaves_a_trajectory_alone(backend, force_of):
