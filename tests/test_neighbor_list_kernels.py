@@ -8,6 +8,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from openmmtorchop._neighbors.cuda import run_kernels
+from openmmtorchop._neighbors.kernels import all_pairs
 
 
 class Hopper:
@@ -24,6 +25,7 @@ class Hopper:
 def compile_searches(searches):
     """Return, for each search, the hashes of the machine code that it would launch."""
     triton.runtime.driver.set_active(Hopper())
+    all_pairs.can_launch_early = lambda device: True
     launch = triton.JITFunction.run
     hashes = []
 

@@ -14,11 +14,11 @@ from ..results import Neighbors
 from ..vectors import padding_length
 from . import every_image, nearest_image
 from .geometry import check_finite, load_box, load_vector
-from .launching import OPTIONS, Tile, kernel
+from .launching import OPTIONS, Tile, can_launch_early, kernel
 from .output import finish_slots
 
-_COUNT_TILE = Tile(1, 64, warps=2)
-_FILL_TILE = Tile(1, 256, warps=4)
+_COUNT_TILE = Tile(1, 32, warps=1)
+_FILL_TILE = Tile(1, 64, warps=2)
 _SLOTS_PER_STEP = tl.constexpr(128)
 # Programs beyond those that the atoms need share the padding of a long list.
 _SLOTS_PER_PROGRAM = 256
@@ -48,6 +48,7 @@ class AllPairs:
         """Write the list. Vectors are left out if `out` has no room for them."""
         length = len(out.mask)
         rows, columns, warps = self._tile or _FILL_TILE
+        early = can_launch_early(self._positions.device)
         _fill[(max(triton.cdiv(len(self._positions), rows), length // _SLOTS_PER_PROGRAM),)](
             *self._shared,
             *out,
@@ -56,6 +57,8 @@ class AllPairs:
             int(len(out.vectors) > 0),
             rows,
             columns,
+            early,
+            launch_pdl=early,
             num_warps=warps,
             **OPTIONS,
         )
@@ -111,12 +114,15 @@ def _fill(
     keep_vectors: tl.int32,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     out = edge_index, vectors, shifts, mask, length, keep_vectors
     program = tl.program_id(0)
     i = program * ROWS + tl.arange(0, ROWS)[:, None]
     radius = tl.full((), cutoff, tl.float64)
     search = positions, partners, i, load_vector(positions, i, i < n), radius, n, half
+    if EARLY:
+        tl.extra.cuda.gdc_wait()
     listed = tl.load(num_partners + i, i < n, 0)
     if box is None:
         total = nearest_image.fill(search, None, counts, listed, out, COLUMNS)

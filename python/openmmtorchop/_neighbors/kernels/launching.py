@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
@@ -18,6 +19,12 @@ class Tile(NamedTuple):
     rows: int
     columns: int
     warps: int = 1
+
+
+def can_launch_early(device: torch.device) -> bool:
+    """Tell whether a kernel may start while the one before it ends, and wait for it inside."""
+    is_nvidia = device.type == "cuda" and torch.version.hip is None
+    return is_nvidia and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
 def kernel(function: Callable[..., None]) -> Any:
