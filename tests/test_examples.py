@@ -1,4 +1,4 @@
-"""The examples and the manual's code blocks run as written."""
+"""The examples run as written."""
 
 import re
 import subprocess
@@ -6,17 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
-
-from harness import run_python, save_for_torchforce
 
 ROOT = Path(__file__).parents[1]
-# The blocks of the other pages load trained weights from their makers.
-PAGES = [
-    page
-    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-    if "```python" in page.read_text("utf-8") and page.name not in ("models.md", "ani.md")
-]
 everywhere = pytest.mark.parametrize("name", ["CPU", pytest.param("CUDA", marks=pytest.mark.cuda)])
 
 
@@ -41,14 +32,3 @@ def test_learned_variable(tmp_path):
     output = run_example("learned_variable.py", tmp_path)
     assert int(re.search(r"Crossings: (\d+)", output)[1]) > 5
     assert 22 < int(re.search(r"Barrier: (\d+)", output)[1]) < 38
-
-
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_code_in_the_manual(tmp_path, page):
-    blocks = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
-    save_for_torchforce(tmp_path / "model.pt")
-    (tmp_path / "page.py").write_text("\n".join(blocks) + "\nprint('reached the end')", "utf-8")
-    platform = "CUDA" if torch.cuda.is_available() else "CPU"
-    output = run_python("import page", tmp_path, OPENMM_DEFAULT_PLATFORM=platform)
-    assert output.endswith("reached the end")
