@@ -1,9 +1,12 @@
 """Make and drop CUDA Contexts, and report the whole GPU's memory. Run it alone on the GPU.
 
 python benchmarks/lifetime.py [--contexts N]
+
+The exit status is 1 if memory grows after the first ten.
 """
 
 import argparse
+import sys
 import time
 
 import numpy as np
@@ -11,6 +14,10 @@ import openmm
 import torch
 
 from openmmtorchop import TorchOpForce, register, unregister
+
+SETTLED = 10
+# The driver hands out memory in steps of 2 MiB.
+SLACK_MIB = 4
 
 
 def cycle() -> None:
@@ -33,18 +40,20 @@ def cycle() -> None:
     unregister("bench::short_lived")
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--contexts", type=int, default=500)
-    count = parser.parse_args().contexts
-    start = time.perf_counter()
+    count = max(parser.parse_args().contexts, SETTLED)
+    start, used = time.perf_counter(), {}
     for made in range(1, count + 1):
         cycle()
-        if made in (1, 10) or made % 100 == 0:
+        if made in (1, SETTLED, count) or made % 100 == 0:
             free, total = torch.cuda.mem_get_info()
+            used[made] = (total - free) / 2**20
             seconds = time.perf_counter() - start
-            print(f"{made:>5} Contexts: {(total - free) / 2**20:.0f} MiB in use, {seconds:.0f} s")
+            print(f"{made:>5} Contexts: {used[made]:.0f} MiB in use, {seconds:.0f} s")
+    return int(used[count] > used[SETTLED] + SLACK_MIB)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

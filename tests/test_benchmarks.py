@@ -1,0 +1,51 @@
+"""The benchmark suite runs, and refuses to time wrong forces. No test looks at a speed."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+import suite
+import targets
+
+
+def test_suite_writes_results_a_table_and_a_plot(tmp_path):
+    arguments = "trivial network-20 --platform CPU --rounds 1 --jobs 2 --contenders eager ours"
+    command = [sys.executable, Path(suite.__file__), *arguments.split(), "--out", tmp_path]
+    output = subprocess.check_output(command, encoding="utf-8")
+    assert (tmp_path / "results.md").read_text("utf-8") in output
+    assert "## Narrow network, water, 20 atoms" in output
+    for case in json.loads((tmp_path / "results.json").read_text())["cases"].values():
+        ours = case["contenders"]["ours"]
+        assert ours["force_error"] < 1e-5
+        assert (
+            min(ours[key] for key in ("step_us", "peak_mb", "cold_start_s", "cached_start_s")) > 0
+        )
+    labels = set(ElementTree.parse(tmp_path / "scaling.svg").getroot().itertext())
+    assert {"TorchOpForce", "PythonForce, eager", "Atoms"} <= labels
+
+
+@pytest.mark.parametrize("factor", [1.001, np.nan])
+def test_forces_that_differ_are_not_timed(tmp_path, factor):
+    entries = [suite.Entry("trivial", name, "CPU", tmp_path) for name in ("eager", "ours")]
+    entries[0].started = {"forces": np.ones((2, 3))}
+    entries[1].started = {"forces": factor * np.ones((2, 3)), "runs": ["step"]}
+    assert not suite.check_forces(entries)
+    suite.time_in_turns(entries, 1)
+    assert "differ from those of eager" in entries[1].result["error"]
+    assert "step_us" not in entries[1].result
+
+
+def test_targets_are_met_missed_or_not_run():
+    times = {"ours": {"step_us": 40, "graph_us": 5}, "captured": {"step_us": 600}}
+    times["none"] = {"step_us": 20}
+    results = {"platform": "CUDA", "cases": {"trivial": {"contenders": times}}}
+    judged = [(figure, verdict) for _, figure, verdict in targets.verdicts(results)]
+    assert [entry for entry in judged if entry != (None, "not run")] == [
+        (15, "met"),
+        (15, "missed"),
+    ]
