@@ -271,3 +271,19 @@ def test_default_platform_blocking_sync_and_stock_systems(force_of):
     assert primary_settings() == (4, 0)
     del blocking, stock
     assert primary_settings() == before
+
+
+@compiling
+def test_tf32_is_off_until_asked_for_and_still_compiles(where, force_of):
+    model, positions = Network(), points(256)
+    torch.manual_seed(0)
+    model.inner = torch.nn.Sequential(
+        torch.nn.Linear(3, 256), torch.nn.Linear(256, 256), torch.nn.Linear(256, 8)
+    )
+    for precision, tolerance in (("highest", 1e-5), ("high", 1e-2)):
+        torch.set_float32_matmul_precision(precision)
+        try:
+            context = where.evaluating(force_of(model, compile=True), positions)
+            assert_matches(context, model, tolerance=tolerance)
+        finally:
+            torch.set_float32_matmul_precision("highest")

@@ -13,10 +13,19 @@ from ._evaluation import Inputs, Outputs
 
 # Far above rounding, and far below what a lost term or a frozen input changes.
 _TOLERANCE = {torch.float64: 1e-6, torch.float32: 1e-3}
+_TF32_TOLERANCE = 1e-2
 _HALF_TOLERANCE = 5e-2
 _NUDGE_NM = 0.005
 # Rounding is all there is to compare when the true result is zero.
 _SMALLEST_SCALE = 1e-4
+
+
+def _tolerance_for(dtype: torch.dtype, device: torch.device) -> float:
+    """With TF32 on, compiled and eager code round different products to ten bits."""
+    allows_tf32 = device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    if dtype == torch.float32 and allows_tf32:
+        return _TF32_TOLERANCE
+    return _TOLERANCE.get(dtype, _HALF_TOLERANCE)
 
 
 class Probes:
@@ -29,7 +38,7 @@ class Probes:
         dtype: torch.dtype,
         length_unit: float,
     ) -> None:
-        self._tolerance = _TOLERANCE.get(dtype, _HALF_TOLERANCE)
+        self._tolerance = _tolerance_for(dtype, inputs.positions.device)
         self._length = _NUDGE_NM / length_unit
         self.inputs: list[Inputs] = []
         self._expected: list[Outputs] = []
