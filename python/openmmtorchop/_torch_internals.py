@@ -96,6 +96,11 @@ def reexport(model: Any) -> torch.export.ExportedProgram:
     return torch.export.export(model, *model._in_spec.unflatten(tensors))
 
 
+def name_for_export(named_tuple: type, name: str) -> None:
+    """`torch.export.save` refuses a named tuple that has no serialized name."""
+    torch.utils._pytree._register_namedtuple(named_tuple, serialized_type_name=name)
+
+
 def trace(function: Callable[..., Any], tensors: list[torch.Tensor], *, symbolic: bool) -> Any:
     """Record the operators that a function runs, those of autograd included, as a GraphModule.
 

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import _register_namedtuple
+
+from .._torch_internals import name_for_export
 
 
 class Neighbors(NamedTuple):
@@ -52,7 +53,6 @@ def without_vectors(neighbors: Neighbors) -> Pairs:
     return Pairs(neighbors.edge_index, neighbors.shifts, neighbors.mask, neighbors.num_pairs)
 
 
-# torch.export.save refuses a named tuple that has no serialized name. Saved programs hold these
-# names, so they must not change.
-_register_namedtuple(Neighbors, serialized_type_name="openmmtorchop.Neighbors")
-_register_namedtuple(Pairs, serialized_type_name="openmmtorchop.Pairs")
+# Saved programs hold these names, so they must not change.
+name_for_export(Neighbors, "openmmtorchop.Neighbors")
+name_for_export(Pairs, "openmmtorchop.Pairs")
