@@ -1,8 +1,8 @@
 """Run the benchmarks, and write results.json, results.md and scaling.svg.
 
-    python benchmarks/suite.py                      everything that the machine can run
-    python benchmarks/suite.py network ani          some rows
-    python benchmarks/suite.py --jobs 8             compile in parallel, and time one by one
+    python benchmarks/suite.py                           everything that the machine can run
+    python benchmarks/suite.py network ani               some rows
+    python benchmarks/suite.py --jobs 12 --together 5    compile in parallel, and time one by one
 
 The exit status is 1 if forces disagree or a TorchOpForce fails. A missed target is only reported.
 """
@@ -10,12 +10,10 @@ The exit status is 1 if forces disagree or a TorchOpForce fails. A missed target
 import argparse
 import contextlib
 import json
-import multiprocessing
-import statistics
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -24,109 +22,45 @@ import report
 import running
 import storage
 import worker
-from cases import CASES
+from cases import CASES, Case
+from contest import Entry, check_forces, in_new_process, time_in_turns
 
 CPU_CASES = ("trivial", "network", "list", "ani", "network-20", "network-192", "network-1029")
-TOLERANCE = 1e-4
-TF32_TOLERANCE = 1e-2
-SECONDS_PER_TURN = 0.08
-MIN_STEPS_PER_TURN = 3
+OTHER_PARTS = {"neighbors": neighbors, "storage": storage}
 
 
-def _new_process() -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-
-
-class Entry:
-    """One contender for one case, with a compile cache that starts empty."""
-
-    def __init__(self, key: str, contender: str, platform: str, cache: Path) -> None:
-        self.key, self.contender = key, contender
-        self.result: dict[str, Any] = {}
-        self.started: dict[str, Any] = {}
-        self._arguments = key, contender, platform, str(cache / key / contender)
-        self._process = _new_process()
-
-    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Run a function in this entry's process. A failure ends the entry and not the suite."""
-        if "error" not in self.result:
-            try:
-                return self._process.submit(function, *arguments).result()
-            except Exception as error:
-                self.fail(f"{type(error).__name__}: {error}")
-        return None
-
-    def fail(self, reason: str) -> None:
-        print(f"{self.key}, {self.contender}: {reason}", file=sys.stderr, flush=True)
-        self.result["error"] = reason.strip().splitlines()[0]
-
-    def start(self) -> None:
-        self.started = self.call(worker.start, *self._arguments) or {}
-        if self.started:
-            self.result["cold_start_s"] = self.started["first_step_s"]
-            self.result["lost"] = self.started.get("lost", {})
-
-    def restart(self) -> None:
-        """Start again in a new process, from the cache that the first one filled."""
-        self._process = _new_process()
-        if started := self.call(worker.start, *self._arguments):
-            self.result["cached_start_s"] = started["first_step_s"]
-        self.close()
-
-    def close(self) -> None:
-        self._process.shutdown()
-
-
-def check_forces(entries: list[Entry]) -> bool:
-    """Compare with the first entry's forces. One that differs is not timed."""
-    reference, *others = [entry for entry in entries if "forces" in entry.started] or [None]
-    agree = True
-    for entry in others:
-        error = running.relative_error(entry.started["forces"], reference.started["forces"])
-        entry.result["force_error"] = error
-        if not error < (TF32_TOLERANCE if entry.contender == "ours-tf32" else TOLERANCE):
-            entry.fail(f"its forces differ from those of {reference.contender} by {error:.1e}")
-            agree = False
-    return agree
-
-
-def time_in_turns(entries: list[Entry], rounds: int) -> None:
-    """Record each run's median time. Turns let a drift in the machine's speed hit all alike."""
-    counts = {}
-    for entry in entries:
-        for run in entry.started.get("runs", ()):
-            count = MIN_STEPS_PER_TURN
-            for _ in range(3):
-                seconds = entry.call(worker.seconds_each, run, count) or 1
-                count = max(MIN_STEPS_PER_TURN, min(30 * count, int(SECONDS_PER_TURN / seconds)))
-            counts[entry, run] = count
-    turns = [
-        {(e, run): e.call(worker.seconds_each, run, count) for (e, run), count in counts.items()}
-        for _ in range(rounds)
-    ]
-    for entry, run in counts:
-        if "error" not in entry.result:
-            entry.result[f"{run}_us"] = 1e6 * statistics.median(t[entry, run] for t in turns)
-
-
-def run_case(key: str, options: argparse.Namespace, cache: Path) -> dict[str, Any]:
-    case, platform = CASES[key], options.platform
-    entries = [
-        Entry(key, contender, platform, cache)
-        for contender in worker.CONTENDERS
-        if contender in options.contenders and worker.applies(contender, case, platform)
-    ]
-    with ThreadPoolExecutor(options.jobs) as pool, contextlib.ExitStack() as stack:
-        for entry in entries:
+def run_cases(keys: list[str], options: argparse.Namespace) -> dict[str, Any]:
+    """Start the cases' processes in parallel, and time them when the last has started."""
+    platform = options.platform
+    with contextlib.ExitStack() as stack:
+        cache = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        groups = {
+            key: [
+                Entry(key, contender, platform, cache)
+                for contender in worker.CONTENDERS
+                if contender in options.contenders
+                and worker.applies(contender, CASES[key], platform)
+            ]
+            for key in keys
+        }
+        everyone = [entry for entries in groups.values() for entry in entries]
+        for entry in everyone:
             stack.callback(entry.close)
-        list(pool.map(Entry.start, entries))
-        agree = check_forces(entries)
-        time_in_turns(entries, options.rounds)
-        for entry in entries:
+        pool = ThreadPoolExecutor(options.jobs)
+        stack.callback(pool.shutdown, cancel_futures=True)
+        list(pool.map(Entry.start, everyone))
+        agree = {key: check_forces(entries) for key, entries in groups.items()}
+        for entries in groups.values():
+            time_in_turns(entries, options.rounds)
+        for entry in everyone:
             entry.result["peak_mb"] = entry.call(worker.peak_megabytes, platform)
-        stack.close()
+        list(pool.map(Entry.close, everyone))
         if options.restart:
-            list(pool.map(Entry.restart, entries))
+            list(pool.map(Entry.restart, everyone))
+    return {key: _summary(CASES[key], entries, agree[key]) for key, entries in groups.items()}
+
+
+def _summary(case: Case, entries: list[Entry], agree: bool) -> dict[str, Any]:
     failed = any("error" in e.result for e in entries if e.contender.startswith("ours"))
     return {
         "title": case.title,
@@ -140,26 +74,26 @@ def run_case(key: str, options: argparse.Namespace, cache: Path) -> dict[str, An
 
 def run_parts(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
     """Yield the results so far after each part, so that an interrupted run keeps them."""
-    with _new_process() as process:
-        machine = process.submit(running.describe_machine, options.platform).result()
-    results: dict[str, Any] = {"machine": machine, "platform": options.platform, "cases": {}}
-    for key in options.parts:
-        print(f"Running {key}", flush=True)
-        if key in CASES:
-            with tempfile.TemporaryDirectory() as cache:
-                results["cases"][key] = run_case(key, options, Path(cache))
-        else:
-            with _new_process() as process:
-                measure = neighbors.measure_all if key == "neighbors" else storage.measure_all
-                results[key] = process.submit(measure).result()
+    machine = in_new_process(running.describe_machine, options.platform)
+    results = {"machine": machine, "platform": options.platform, "jobs": options.jobs, "cases": {}}
+    keys = [key for key in options.parts if key in CASES]
+    for first in range(0, len(keys), options.together):
+        batch = keys[first : first + options.together]
+        print("Running", *batch, flush=True)
+        results["cases"].update(run_cases(batch, options))
         yield results
+    for key, module in OTHER_PARTS.items():
+        if key in options.parts:
+            print("Running", key, flush=True)
+            results[key] = in_new_process(module.measure_all)
+            yield results
 
 
 def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    known = [*CASES, "neighbors", "storage"]
+    known = [*CASES, *OTHER_PARTS]
     parser.add_argument("parts", nargs="*", metavar="part", help=", ".join(known))
     parser.add_argument("--platform", default=running.default_platform())
     parser.add_argument(
@@ -171,6 +105,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
         help=", ".join(worker.CONTENDERS),
     )
     parser.add_argument("--jobs", type=int, default=1, help="processes that start at one time")
+    parser.add_argument("--together", type=int, default=1, help="rows in memory at one time")
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument(
         "--no-restart",
@@ -182,8 +117,8 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     options = parser.parse_args(arguments)
     if unknown := set(options.parts) - set(known):
         parser.error(f"unknown parts {sorted(unknown)}; choose from {', '.join(known)}")
-    if min(options.jobs, options.rounds) < 1:
-        parser.error("--jobs and --rounds must be at least 1")
+    if min(options.jobs, options.together, options.rounds) < 1:
+        parser.error("--jobs, --together and --rounds must be at least 1")
     if "neighbors" in options.parts and options.platform != "CUDA":
         parser.error("the part neighbors needs the CUDA platform")
     options.parts = options.parts or (

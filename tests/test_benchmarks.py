@@ -9,12 +9,14 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
+import contest
 import suite
 import targets
 
 
 def test_suite_writes_results_a_table_and_a_plot(tmp_path):
-    arguments = "trivial network-20 --platform CPU --rounds 1 --jobs 2 --contenders eager ours"
+    arguments = "trivial network-20 --contenders eager ours"
+    arguments += " --platform CPU --rounds 1 --jobs 2 --together 2"
     command = [sys.executable, Path(suite.__file__), *arguments.split(), "--out", tmp_path]
     output = subprocess.check_output(command, encoding="utf-8")
     assert (tmp_path / "results.md").read_text("utf-8") in output
@@ -31,11 +33,11 @@ def test_suite_writes_results_a_table_and_a_plot(tmp_path):
 
 @pytest.mark.parametrize("factor", [1.001, np.nan])
 def test_forces_that_differ_are_not_timed(tmp_path, factor):
-    entries = [suite.Entry("trivial", name, "CPU", tmp_path) for name in ("eager", "ours")]
+    entries = [contest.Entry("trivial", name, "CPU", tmp_path) for name in ("eager", "ours")]
     entries[0].started = {"forces": np.ones((2, 3))}
     entries[1].started = {"forces": factor * np.ones((2, 3)), "runs": ["step"]}
-    assert not suite.check_forces(entries)
-    suite.time_in_turns(entries, 1)
+    assert not contest.check_forces(entries)
+    contest.time_in_turns(entries, 1)
     assert "differ from those of eager" in entries[1].result["error"]
     assert "step_us" not in entries[1].result
 
