@@ -13,7 +13,7 @@ from .validation import check_values
 if TYPE_CHECKING:
     from .kernels import Tile
 
-# On an H200, the size at which testing every pair costs as much as sorting atoms into cells.
+# On an H200, about where testing every image of every pair costs as much as sorting into cells.
 MAX_ATOMS_FOR_ALL_PAIRS = 4000
 
 
