@@ -21,6 +21,7 @@ if(TORCHOP_CUDA)
     torchop_add_plugin(OpenMMTorchOpCUDA
         cuda/CheckedScatter.cpp
         cuda/CudaTorchOpKernel.cpp
+        cuda/Gather.cpp
         cuda/ImportTable.cpp
         cuda/SharedContext.cpp)
     target_include_directories(OpenMMTorchOpCUDA SYSTEM PRIVATE

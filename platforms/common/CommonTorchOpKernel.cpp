@@ -85,7 +85,8 @@ void CommonTorchOpKernel::begin() {
     if (!gather) {
         ComputeProgram program = cc->compileProgram(KernelSources::transfer);
         gather = program->createKernel("gatherForHost");
-        particleMap->addSourceArgs(gather);
+        for (ArrayInterface* array : particleMap->getSourceArrays())
+            gather->addArg(*array);
         gather->addArg(scalars);
         gather->addArg(numRows);
         gather->addArg(values);

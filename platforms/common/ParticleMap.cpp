@@ -50,11 +50,10 @@ void ParticleMap::update() {
         sources.upload(hostSources);
 }
 
-void ParticleMap::addSourceArgs(ComputeKernel& kernel) {
+std::array<ArrayInterface*, 3> ParticleMap::getSourceArrays() {
     ComputeContext& cc = *source.context;
-    kernel->addArg(cc.getPosq());
-    kernel->addArg(cc.getUseMixedPrecision() ? cc.getPosqCorrection() : cc.getPosq());
-    kernel->addArg(sources);
+    return {&cc.getPosq(), cc.getUseMixedPrecision() ? &cc.getPosqCorrection() : &cc.getPosq(),
+            &sources};
 }
 
 } // namespace TorchOpPlugin

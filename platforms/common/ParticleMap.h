@@ -2,6 +2,7 @@
 
 #include "openmm/common/ComputeArray.h"
 #include "openmm/common/ComputeContext.h"
+#include <array>
 
 namespace TorchOpPlugin {
 
@@ -16,8 +17,8 @@ public:
     /** Bring the arrays up to date. Offsets change without any listener firing, so it compares. */
     void update();
 
-    /** Add the arguments posq, posqCorrection and sources to a kernel. */
-    void addSourceArgs(OpenMM::ComputeKernel& kernel);
+    /** The kernel arguments posq, posqCorrection and sources. */
+    std::array<OpenMM::ArrayInterface*, 3> getSourceArrays();
 
     /** The slot that receives each particle's force. */
     OpenMM::ComputeArray targets;

@@ -1,4 +1,5 @@
 #include "CheckedScatter.h"
+#include "CudaProgram.h"
 #include "openmm/common/ContextSelector.h"
 
 using namespace OpenMM;
@@ -17,13 +18,13 @@ static bool isAboutToReorder(ComputeContext& cc) {
            (cc.getStepsSinceReorder() >= 250 || cc.*Protected::forced());
 }
 
-CheckedScatter::CheckedScatter(CudaContext& cu, Operator& op, ComputeProgram& program,
+CheckedScatter::CheckedScatter(CudaContext& cu, Operator& op, CUmodule module,
                                ArrayInterface& targets)
     : cu(cu), op(op),
       memory(cu.getContext(), sizeof(Report) + op.derivativeNames.size() * sizeof(double)),
       report(*static_cast<Report*>(memory.data)),
       derivatives(reinterpret_cast<double*>(&report + 1)),
-      kernel(program->createKernel("scatterTensors")) {
+      kernel(CudaProgram(cu, module).createKernel("scatterTensors")) {
     int numAtoms = cu.getPaddedNumAtoms();
     latch.initialize<int>(cu, 1, "torchOpLatch");
     cu.clearBuffer(latch);

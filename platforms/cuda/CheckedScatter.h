@@ -1,21 +1,12 @@
 #pragma once
 
 #include "Driver.h"
+#include "TensorView.h"
 #include "TorchOpActivity.h"
 #include "internal/Operator.h"
 #include "openmm/common/ComputeArray.h"
 
 namespace TorchOpPlugin {
-
-/** A tensor as the kernels in resident.cu take it. */
-struct TensorView {
-    explicit TensorView(const Tensor& tensor)
-        : data(tensor.data), rowStride(tensor.strides.empty() ? 0 : tensor.strides[0]),
-          columnStride(tensor.strides.size() < 2 ? 0 : tensor.strides[1]),
-          isDouble(tensor.isDouble) {}
-    void* data;
-    int rowStride, columnStride, isDouble;
-};
 
 /**
  * Adds an operator's forces to OpenMM's on the GPU, and checks its outputs there.
@@ -26,7 +17,7 @@ struct TensorView {
  */
 class CheckedScatter : public DeferredCheck {
 public:
-    CheckedScatter(OpenMM::CudaContext& cu, Operator& op, OpenMM::ComputeProgram& program,
+    CheckedScatter(OpenMM::CudaContext& cu, Operator& op, CUmodule module,
                    OpenMM::ArrayInterface& targets);
 
     /** Queue the scatter. Return the energy if it is asked for. */

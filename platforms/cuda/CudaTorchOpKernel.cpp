@@ -2,6 +2,7 @@
 
 #include "CheckedScatter.h"
 #include "CommonTorchOpKernel.h"
+#include "Gather.h"
 #include "SharedContext.h"
 #include "internal/Nesting.h"
 #include "kernels/resident.h"
@@ -59,7 +60,7 @@ private:
         joinModel();
         if (!replay)
             allocateInputs();
-        gatherInputs();
+        gather->run(inputs);
         if (!hasTriedCapture)
             capture();
         if (replay)
@@ -75,7 +76,7 @@ private:
                 throw OpenMMException("TorchOpForce '" + op->name +
                                       "': the neighbor list still overflows after growing");
             joinModel();
-            gatherInputs();
+            gather->run(inputs);
             capture();
             if (replay)
                 launch();
@@ -95,22 +96,17 @@ private:
         overlap = cc->getNumContexts() == 1 && hasOtherForces(*cc->getContextImpl());
         inputsReady.emplace(cu().getContext(), cu().getEventFlags());
         modelDone.emplace(primary, cu().getEventFlags());
-        ComputeProgram program =
-            cc->compileProgram(std::string(KernelSources::transfer) + KernelSources::resident,
-                               {{"FORCE_LIMIT", std::to_string(ForceLimit)},
-                                {"FAULT_OVERFLOW", std::to_string(Fault::Overflow)},
-                                {"FAULT_FORCE", std::to_string(Fault::Force)},
-                                {"FAULT_ENERGY", std::to_string(Fault::Energy)},
-                                {"FAULT_DERIVATIVE", std::to_string(Fault::Derivative)},
-                                {"FAULT_RANGE", std::to_string(Fault::Range)}});
-        gather = program->createKernel("gatherTensors");
-        particleMap->addSourceArgs(gather);
-        gather->addArg(scalars);
-        gather->addArg(static_cast<int>(op->particles.size()));
-        gather->addArg(static_cast<int>(op->parameterNames.size()));
-        for (int i = 0; i < 4; i++)
-            gather->addArg();
-        scatter.emplace(cu(), *op, program, particleMap->targets);
+        std::map<std::string, std::string> defines{
+            {"FORCE_LIMIT", std::to_string(ForceLimit)},
+            {"FAULT_OVERFLOW", std::to_string(Fault::Overflow)},
+            {"FAULT_FORCE", std::to_string(Fault::Force)},
+            {"FAULT_ENERGY", std::to_string(Fault::Energy)},
+            {"FAULT_DERIVATIVE", std::to_string(Fault::Derivative)},
+            {"FAULT_RANGE", std::to_string(Fault::Range)}};
+        module.emplace(cu(), std::string(KernelSources::transfer) + KernelSources::resident,
+                       defines);
+        gather.emplace(cu(), *op, module->handle, *particleMap, scalars);
+        scatter.emplace(cu(), *op, module->handle, particleMap->targets);
     }
 
     Stream torchStream() const {
@@ -132,14 +128,6 @@ private:
         if (!isMain(stream))
             modelStream = stream;
         joinModel();
-    }
-
-    void gatherInputs() {
-        gather->setArg(6, op->getConvention().lengthUnit);
-        gather->setArg(7, TensorView(inputs.positions));
-        gather->setArg(8, TensorView(inputs.box));
-        gather->setArg(9, TensorView(inputs.parameters));
-        gather->execute(op->particles.size());
     }
 
     /** Have the binding capture the call through the dispatcher. Its outputs then stay put. */
@@ -239,7 +227,8 @@ private:
     /** The stream whose work OpenMM's has yet to wait for. */
     std::optional<Stream> modelStream;
     Stream launchStream{};
-    ComputeKernel gather;
+    std::optional<Module> module;
+    std::optional<Gather> gather;
     std::optional<CheckedScatter> scatter;
     std::optional<Replay> replay;
     Operator::Inputs inputs;

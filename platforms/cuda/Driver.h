@@ -60,6 +60,22 @@ private:
     CUevent event;
 };
 
+/** Compiled kernels. OpenMM's own way to compile them does not give their handles. */
+class Module : NonCopyable {
+public:
+    Module(OpenMM::CudaContext& cu, const std::string& source,
+           const std::map<std::string, std::string>& defines)
+        : handle(cu.createModule(source, defines)), context(cu.getContext()) {}
+    ~Module() {
+        ContextScope scope(context);
+        cuModuleUnload(handle);
+    }
+    const CUmodule handle;
+
+private:
+    CUcontext context;
+};
+
 /** Zeroed host memory that kernels write to. With unified addressing, one address serves both. */
 class MappedMemory : NonCopyable {
 public:

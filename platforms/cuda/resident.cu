@@ -1,6 +1,6 @@
 // Moves data between OpenMM's arrays and torch's tensors on the same GPU. It follows transfer.cc.
 
-/** A tensor of floats or doubles. Matches TensorView in CheckedScatter.h. */
+/** A tensor of floats or doubles. Matches TensorView.h. */
 struct TensorView {
     void* data;
     int rowStride, columnStride, isDouble;
@@ -24,17 +24,24 @@ struct Report {
     double faultTime, energy;
 };
 
+/** One thread for each row, and one more block. The kernel before it may still be running. */
 extern "C" __global__ void gatherTensors(const real4* posq, const real4* posqCorrection,
                                          const int4* sources, const double* scalars, int numRows,
                                          int numParameters, double lengthUnit, TensorView positions,
                                          TensorView box, TensorView parameters) {
-    for (int row = GLOBAL_ID; row < numRows; row += GLOBAL_SIZE) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+    int row = GLOBAL_ID;
+    if (row < numRows) {
         double position[3];
         readPosition(posq, posqCorrection, sources[row], scalars, position);
         for (int axis = 0; axis < 3; axis++)
             positions.set(3 * row + axis, position[axis] / lengthUnit);
     }
-    for (int i = GLOBAL_ID; i < 9 + numParameters; i += GLOBAL_SIZE) {
+    if (GROUP_ID != NUM_GROUPS - 1)
+        return;
+    for (int i = LOCAL_ID; i < 9 + numParameters; i += LOCAL_SIZE) {
         if (i < 9)
             box.set(i, scalars[i] / lengthUnit);
         else
@@ -77,11 +84,12 @@ scatterTensors(mm_ulong* forceBuffer, int paddedNumAtoms, const int* targets, in
                int reportValues, int numToSave, long long step, double time) {
     bool faulty = false;
     for (int i = GLOBAL_ID; i < 3 * numRows; i += GLOBAL_SIZE) {
+        // With no branch between them, the two loads overlap.
+        int index = targets[i / 3] + i % 3 * paddedNumAtoms;
         double force = forces.get(i / 3, i % 3) * forceUnit;
         faulty |= !(fabs(force) <= FORCE_LIMIT);
-        if (isfinite(force))
-            addForce(forceBuffer, targets[i / 3] + i % 3 * paddedNumAtoms,
-                     fmin(fmax(force, -FORCE_LIMIT), FORCE_LIMIT));
+        addForce(forceBuffer, index,
+                 isfinite(force) ? fmin(fmax(force, -FORCE_LIMIT), FORCE_LIMIT) : 0);
     }
     if (GLOBAL_ID == GLOBAL_SIZE - 1) {
         faulty |= !isfinite(energy.get(0)) || (overflow != 0 && *overflow);
