@@ -11,7 +11,7 @@ import torch
 from openmm import app, unit
 
 from molecules import paclitaxel
-from openmmtorchop import TorchOpForce
+from openmmtorchop import TorchOpForce, _torch_internals
 
 EV = 96.48533212331002
 # In angstrom. It is wide enough for a 5 angstrom cutoff to meet each atom once.
@@ -80,7 +80,9 @@ def evaluate_traced(name, numbers, positions, box=None):
 
     Generating code from the graph is slow on a CPU, and is left to the tests on a GPU.
     """
-    with mock.patch("torch.compile", side_effect=lambda graph, **options: graph) as compiler:
+    with mock.patch.object(
+        _torch_internals, "compile_graph", side_effect=lambda graph, *inputs, **options: graph
+    ) as compiler:
         results = evaluate(name, numbers, positions, box)
     compiler.assert_called_once()
     assert isinstance(compiler.call_args.args[0], torch.fx.GraphModule)

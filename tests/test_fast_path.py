@@ -62,6 +62,7 @@ def test_contexts_share_traced_code(where, force_of, monkeypatch):
         return well(x - torch.tensor([1.0, 2.0, 3.0]).to(x))
 
     assert_matches(where.evaluating(force_of(model, compile=True), points(3)), model)
+    monkeypatch.setattr(_torch_internals, "compile_graph", None)
     monkeypatch.setattr(torch, "compile", None)
     force = force_of(model, compile=True)
     context = where.evaluating(force, points(3))

@@ -98,12 +98,14 @@ def _trace_with_forces(
     _fold_transfers(graph)
     weights = _lift_constants(graph)
     sizes = [*inputs, *weights, *(() if symbolic else pairs or ())]
-    key: Any = (graph.code, *((t.shape, t.stride(), t.dtype, t.device) for t in sizes))
+    layouts = ((t.shape, t.stride(), t.dtype, t.device) for t in sizes)
+    key: Any = (graph.code, symbolic, *_numerical_settings(), *layouts)
     if graph.graph.find_nodes(op="get_attr"):
         # The text does not show what subgraphs do.
         key = object()
     if key not in _recent_code:
-        _recent_code[key] = torch.compile(graph, fullgraph=True, dynamic=False)
+        examples = [*inputs, *(pairs or ()), *weights]
+        _recent_code[key] = internals.compile_graph(graph, examples, symbolic=symbolic)
     _recent_code.move_to_end(key)
     code = _recent_code[key]
     if len(_recent_code) > _MAX_RECENT:
@@ -118,6 +120,11 @@ def _trace_with_forces(
             return Outputs(*code(*inputs, *(pairs or ()), *weights))
 
     return run
+
+
+def _numerical_settings() -> tuple[Any, ...]:
+    """Give the global settings for which the compiler writes other code."""
+    return torch.backends.cuda.matmul.fp32_precision, torch.are_deterministic_algorithms_enabled()
 
 
 def _fold_transfers(module: torch.fx.GraphModule) -> None:

@@ -1,8 +1,10 @@
 """Run one model on one device, as fast as it can be shown to run correctly."""
 
+import contextlib
+import gc
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -172,7 +174,7 @@ class Runner:
 
     def _prepare(self, inputs: Inputs) -> None:
         """Size the neighbor list, compile, and check each result against the eager model."""
-        with preparation_lock:
+        with preparation_lock, _no_full_collections():
             self._fast = self._probes = self.pair_capacity = None
             probes = Probes(self._eager, inputs, self._dtype, self._potential.length_unit)
             capacity = self._choose_capacity(probes)
@@ -248,6 +250,17 @@ class Runner:
                 PerformanceWarning,
                 stacklevel=1,
             )
+
+
+@contextlib.contextmanager
+def _no_full_collections() -> Iterator[None]:
+    """Tracing makes so many objects that Python would go over all of torch's again and again."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], 2**30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def copy_into(targets: Inputs, sources: Inputs) -> None:

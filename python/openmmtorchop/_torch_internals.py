@@ -120,6 +120,22 @@ def _seen_as_compiling() -> contextlib.AbstractContextManager[Any]:
     return mock.patch.object(torch.compiler, "_is_compiling_flag", True)
 
 
+def compile_graph(
+    graph: torch.fx.GraphModule, inputs: list[torch.Tensor], *, symbolic: bool
+) -> Callable[..., Any]:
+    """Compile a traced graph, which is used up, for inputs laid out like these and no grad mode."""
+    if symbolic:
+        return torch.compile(graph, fullgraph=True, dynamic=False)
+    # With fixed shapes dynamo has nothing to add, and would take seconds at every start.
+    from torch._inductor.compile_fx import compile_fx
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    # The caches on disk serve only code that is compiled within a shape environment.
+    mode = torch._subclasses.FakeTensorMode(shape_env=ShapeEnv())
+    with torch.no_grad(), torch._guards.tracing(torch._guards.TracingContext(mode)):
+        return cast(Callable[..., Any], compile_fx(graph, inputs, ignore_shape_env=True))
+
+
 def mark_dynamic(tensor: torch.Tensor, dimension: int) -> None:
     torch._dynamo.maybe_mark_dynamic(tensor, dimension)
 
