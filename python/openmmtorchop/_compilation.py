@@ -18,6 +18,7 @@ from . import _torch_internals as internals
 from ._errors import summarize
 from ._evaluation import Evaluation, Inputs, Outputs
 from ._neighbors import Pairs
+from ._products import rewrite_products
 from ._relocation import frozen
 
 Compiled = Callable[[Inputs, Pairs | None], Outputs]
@@ -54,7 +55,7 @@ def compile_model(
     if any_pair_count:
         routes = {"symbolic tracing": partial(_trace_with_forces, symbolic=True), **routes}
     failures = []
-    with _announce(name), warnings.catch_warnings(action="ignore"):
+    with _announce(name), internals.tuning_as_replayed(), warnings.catch_warnings(action="ignore"):
         for label, route in routes.items():
             try:
                 # Tracing can leave fake tensors in a model's caches, so each route gets a copy.
@@ -95,6 +96,8 @@ def _trace_with_forces(
     for view in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
         for node in graph.graph.find_nodes(op="call_function", target=view):
             node.target = torch.ops.aten.reshape.default
+    if inputs.positions.is_cuda:
+        rewrite_products(graph.graph)
     _fold_transfers(graph)
     weights = _lift_constants(graph)
     sizes = [*inputs, *weights, *(() if symbolic else pairs or ())]

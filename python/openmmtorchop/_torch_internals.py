@@ -136,6 +136,31 @@ def compile_graph(
         return cast(Callable[..., Any], compile_fx(graph, inputs, ignore_shape_env=True))
 
 
+def tuning_as_replayed() -> contextlib.AbstractContextManager[Any]:
+    """Have inductor choose each kernel's block sizes by how it runs in a replay.
+
+    Its own timer empties the GPU's cache and counts the host's delay in launching. For kernels of a
+    few microseconds that is mostly noise, and a bad choice stays in the cache on disk.
+    """
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    return mock.patch.object(benchmarker, "benchmark_gpu", _milliseconds_queued, create=True)
+
+
+def _milliseconds_queued(launch: Callable[[], Any], *_: Any, **__: Any) -> float:
+    rounds, launches, cycles = 4, 8, 2_000_000
+    spans = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(rounds)]
+    for start, end in spans:
+        # The GPU idles while the host queues the launches.
+        torch.cuda._sleep(cycles)
+        start.record()
+        for _ in range(launches):
+            launch()
+        end.record()
+    end.synchronize()
+    return float(min(start.elapsed_time(end) for start, end in spans)) / launches
+
+
 def mark_dynamic(tensor: torch.Tensor, dimension: int) -> None:
     torch._dynamo.maybe_mark_dynamic(tensor, dimension)
 

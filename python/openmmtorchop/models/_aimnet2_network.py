@@ -23,6 +23,16 @@ from ._pairs import PairTable, all_pairs, listed_pairs
 _DENSE_ATOMS = 256
 
 
+def _padded_copy(network: nn.Module) -> nn.Module:
+    """Give a network further inputs of zero, so that its first product can be split evenly."""
+    network = copy.deepcopy(network)
+    if type(network) is nn.Sequential and type(layer := network[0]) is nn.Linear:
+        padding = nn.ZeroPad1d((0, -layer.in_features % 8))
+        layer.weight = nn.Parameter(padding(layer.weight.detach()))
+        network.insert(0, padding)
+    return network
+
+
 class AimNet2(nn.Module):
     """Energy in eV, without self energies, and charges, from positions in angstrom.
 
@@ -50,7 +60,7 @@ class AimNet2(nn.Module):
         max_neighbors: int,
     ) -> None:
         super().__init__()
-        self.passes = copy.deepcopy(source.mlps)
+        self.passes = nn.ModuleList(map(_padded_copy, source.mlps))
         self.head = copy.deepcopy(head)
         self.terms = nn.ModuleList(terms)
         self.max_neighbors = max_neighbors

@@ -46,7 +46,7 @@ class Coulomb(nn.Module):
         self.cutoff = cutoff
 
     def forward(self, pairs: PairTable, charges: Tensor, periodic: bool) -> Tensor:
-        products = charges[pairs.first] * charges[pairs.second]
+        products = pairs.product(charges)
         distances = pairs.distances
         if not (periodic or self.always_damped):
             return 0.5 * COULOMB * pairs.total(products / distances)
@@ -70,7 +70,7 @@ class ShortRangeCoulomb(nn.Module):
     def forward(self, pairs: PairTable, charges: Tensor, periodic: bool) -> Tensor:
         envelope = bump if self.envelope == "exp" else cosine_envelope
         kernel = envelope(pairs.distances, self.cutoff) / pairs.distances
-        return -0.5 * COULOMB * pairs.total(charges[pairs.first] * charges[pairs.second] * kernel)
+        return -0.5 * COULOMB * pairs.total(pairs.product(charges) * kernel)
 
 
 class D3(nn.Module):

@@ -41,6 +41,10 @@ class PairTable(NamedTuple):
         """Sum one value per pair over the real pairs, in float64."""
         return torch.where(self.mask, values, 0).sum(dtype=torch.float64)
 
+    def product(self, values: Tensor) -> Tensor:
+        """Return `values[first] * values[second]`. Broadcasting has a cheaper gradient."""
+        return values[:, None] * values if self.dense else values[self.first] * values[self.second]
+
     def dot(self, left: Tensor, right: Tensor) -> Tensor:
         """Return `left[first] . right[second]` for two `[n, k]` tensors."""
         if self.dense:
