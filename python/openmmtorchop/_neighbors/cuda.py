@@ -13,8 +13,8 @@ from .validation import check_values
 if TYPE_CHECKING:
     from .kernels import Tile
 
-# On an H200, about where testing every image of every pair costs as much as sorting into cells.
-MAX_ATOMS_FOR_ALL_PAIRS = 4000
+# On an H100, sorting into cells wins from 5,700 atoms, or 4,000 where every image has to be tested.
+MAX_ATOMS_FOR_ALL_PAIRS = 5000
 
 
 def search(
