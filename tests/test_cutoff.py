@@ -9,6 +9,7 @@ from openmm import OpenMMException, unit
 from harness import (
     CUDA,
     REFERENCE,
+    assert_matches,
     assert_same,
     energy_of,
     lattice,
@@ -16,6 +17,7 @@ from harness import (
     positions_of,
     results_of,
     system_of,
+    well,
 )
 from openmmtorchop import PerformanceWarning
 
@@ -117,6 +119,18 @@ def test_list_grows_within_the_evaluation(where, force_of, options):
     assert len(speeds) == 1
     if where.is_cuda or options:
         assert capacities[0] < capacities[2] < capacities[3]
+
+
+@pytest.mark.parametrize("where", [REFERENCE, pytest.param(CUDA, marks=pytest.mark.cuda)], ids=str)
+def test_compiled_model_that_does_not_read_its_list_gets_none(where, force_of):
+    force = force_of(lambda x, neighbors: well(x), cutoff=CUTOFF, compile=True)
+    context = where.evaluating(force, lattice(3, 1.0))
+    for spacing in (1.0, 0.1):
+        context.setPositions(lattice(3, spacing))
+        context.getIntegrator().step(2)
+        assert_matches(context, well)
+        info = force.getExecutionInfo(context)
+        assert (info.pair_capacity, info.cuda_graph) == (None, where.is_cuda)
 
 
 def test_collapse_during_a_run(route, force_of):

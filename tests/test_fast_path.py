@@ -1,6 +1,7 @@
 """Compiling and capturing: it happens when it is safe, and never when it is not."""
 
 import ctypes
+import gc
 import logging
 import random
 import time
@@ -113,6 +114,14 @@ def test_values_are_never_frozen_by_compiling(where, force_of):
     context = where.evaluating(force_of(model, compile=True), TWO_POINTS)
     with pytest.raises(OpenMMException, match="cannot be compiled: tracing failed"):
         energy_of(context)
+
+
+def test_a_failed_compile_leaves_the_garbage_collector_as_it_was(force_of):
+    before = gc.get_threshold()
+    force = force_of(lambda x: well(x) if x.sum() > 0 else -well(x), compile=True)
+    with pytest.raises(OpenMMException, match="cannot be compiled"):
+        energy_of(REFERENCE.evaluating(force, TWO_POINTS))
+    assert gc.get_threshold() == before
 
 
 def test_a_long_compile_says_so(force_of, monkeypatch, caplog):

@@ -9,7 +9,7 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,7 +21,13 @@ from ._neighbors import Pairs
 from ._products import rewrite_products
 from ._relocation import frozen
 
-Compiled = Callable[[Inputs, Pairs | None], Outputs]
+
+class Form(NamedTuple):
+    """A way to evaluate a model. Tracing can show that it needs no list, in spite of a cutoff."""
+
+    run: Callable[[Inputs, Pairs | None], Outputs]
+    needs_pairs: bool = True
+
 
 # A traced graph takes its weights as inputs, so its text and their layouts identify its code.
 # Contexts with the same graph share that code and nothing else.
@@ -40,15 +46,15 @@ def compile_model(
     model: Any,
     inputs: Inputs,
     pairs: Pairs | None,
-    check: Callable[[Compiled], str | None],
+    check: Callable[[Form], str | None],
     *,
     any_pair_count: bool,
-) -> Compiled:
+) -> Form:
     """Return the first compiled form in which `check` finds no fault.
 
     With `any_pair_count`, the code is meant to serve lists of other lengths too.
     """
-    routes: dict[str, Callable[..., Compiled]] = {
+    routes: dict[str, Callable[..., Form]] = {
         "tracing": partial(_trace_with_forces, symbolic=False),
         "torch.compile": _compile_energy,
     }
@@ -83,7 +89,7 @@ def _announce(name: str) -> Iterator[None]:
 
 def _trace_with_forces(
     evaluation: Evaluation, model: Any, inputs: Inputs, pairs: Pairs | None, *, symbolic: bool
-) -> Compiled:
+) -> Form:
     """Make one graph of the energy and its gradient, so that the compiler fuses across both."""
 
     def evaluate(*tensors: Tensor) -> list[Tensor]:
@@ -100,6 +106,15 @@ def _trace_with_forces(
         rewrite_products(graph.graph)
     _fold_transfers(graph)
     weights = _lift_constants(graph)
+    of_pairs = graph.graph.find_nodes(op="placeholder")[
+        len(inputs) : len(inputs) + len(pairs or ())
+    ]
+    if pairs is not None and not any(node.users for node in of_pairs):
+        for node in of_pairs:
+            graph.graph.erase_node(node)
+        pairs = None
+    needs_pairs = pairs is not None
+    graph.recompile()
     sizes = [*inputs, *weights, *(() if symbolic else pairs or ())]
     layouts = ((t.shape, t.stride(), t.dtype, t.device) for t in sizes)
     key: Any = (graph.code, symbolic, *_numerical_settings(), *layouts)
@@ -122,7 +137,7 @@ def _trace_with_forces(
         with torch.no_grad():
             return Outputs(*code(*inputs, *(pairs or ()), *weights))
 
-    return run
+    return Form(run, needs_pairs)
 
 
 def _numerical_settings() -> tuple[Any, ...]:
@@ -170,7 +185,6 @@ def _lift_constants(module: torch.fx.GraphModule) -> list[Tensor]:
     for target in inputs:
         if "." not in target:
             delattr(module, target)
-    module.recompile()
     return tensors
 
 
@@ -180,7 +194,7 @@ def _call(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def _compile_energy(
     evaluation: Evaluation, model: Any, inputs: Inputs, pairs: Pairs | None
-) -> Compiled:
+) -> Form:
     """Compile the energy alone and leave autograd outside. This handles raw Triton kernels."""
     # Dynamo limits how often one code object is compiled, so each model gets one of its own.
     entry = types.FunctionType(_call.__code__.replace(), {"__builtins__": __builtins__})
@@ -193,4 +207,4 @@ def _compile_energy(
     with internals.forbid_recompiling():
         for _ in range(2):
             run(inputs, pairs)
-    return run
+    return Form(run)

@@ -5,13 +5,14 @@ import gc
 import math
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 
 from . import _torch_internals as internals
 from ._capture import Graph, preparation_lock
-from ._compilation import Compiled, CompileError, compile_model
+from ._compilation import CompileError, Form, compile_model
 from ._errors import ModelError, PerformanceWarning, summarize
 from ._evaluation import Evaluation, Inputs, Outputs
 from ._neighbors import Pairs, check_count
@@ -44,7 +45,7 @@ class Runner:
         self._model = moved(potential.model, device)
         self._has_run = False
         # The form of the model that takes a padded list, once there is one to trust.
-        self._fast: Compiled | None = None
+        self._fast: Form | None = None
         self._probes: Probes | None = None
         self._recording: Graph | None = None
         self._has_grown = False
@@ -83,20 +84,20 @@ class Runner:
         """Evaluate without a graph, or record the evaluation in the one being captured."""
         if self._recording is not None:
             assert self._fast is not None
-            pairs = self._evaluation.find_pairs(inputs, self.pair_capacity)
+            pairs = self._padded_pairs(self._fast, inputs, self.pair_capacity)
             if pairs is not None:
                 torch.add(pairs.num_pairs.reshape(1), 0, out=self._recording.mailbox)
-            return self._fast(inputs, pairs)
+            return self._fast.run(inputs, pairs)
         if self._wanted and self._probes is None:
             self._prepare(inputs)
         if self._fast is None:
             return self._eager(inputs)
-        pairs = self._evaluation.find_pairs(inputs, self.pair_capacity)
+        pairs = self._padded_pairs(self._fast, inputs, self.pair_capacity)
         if pairs is not None and not self._fits(int(pairs.num_pairs)):
             self._has_grown = True
             self._prepare(inputs)
             return self.evaluate(inputs)
-        return self._fast(inputs, pairs).checked()
+        return self._fast.run(inputs, pairs).checked()
 
     def capture(self, inputs: Inputs, run: Callable[[], Outputs]) -> None:
         """Capture `run`, which calls `evaluate` on these inputs. That must have been done once."""
@@ -165,6 +166,9 @@ class Runner:
         self._has_run = True
         return outputs.checked()
 
+    def _padded_pairs(self, form: Form, inputs: Inputs, capacity: int | None) -> Pairs | None:
+        return self._evaluation.find_pairs(inputs, capacity) if form.needs_pairs else None
+
     def _fits(self, count: int) -> bool:
         try:
             check_count(count)
@@ -179,16 +183,15 @@ class Runner:
             probes = Probes(self._eager, inputs, self._dtype, self._potential.length_unit)
             capacity = self._choose_capacity(probes)
             model = frozen(self._model)
+            fast = Form(partial(self._evaluation, model))
 
-            def uncompiled(values: Inputs, pairs: Pairs | None) -> Outputs:
-                return self._evaluation(model, values, pairs)
-
-            def check(candidate: Compiled) -> str | None:
-                find = self._evaluation.find_pairs
-                return probes.compare(lambda values: candidate(values, find(values, capacity)))
+            def check(form: Form) -> str | None:
+                return probes.compare(
+                    lambda values: form.run(values, self._padded_pairs(form, values, capacity))
+                )
 
             obstacle = probes.why_not_repeatable
-            if obstacle is None and capacity is not None and (difference := check(uncompiled)):
+            if obstacle is None and capacity is not None and (difference := check(fast)):
                 obstacle = (
                     f"the model does not ignore padding in its neighbor list ({difference}); "
                     "multiply each pair's term by neighbors.mask"
@@ -196,7 +199,6 @@ class Runner:
             if obstacle is not None:
                 for option in sorted(self._wanted):
                     self._settle(option, obstacle)
-            fast: Compiled = uncompiled
             if "compile" in self._wanted:
                 pairs = self._evaluation.find_pairs(inputs, capacity)
                 failure = None
@@ -214,7 +216,8 @@ class Runner:
                     failure = str(error)
                 self._settle("compile", failure)
             if self._wanted:
-                self._fast, self._probes, self.pair_capacity = fast, probes, capacity
+                self._fast, self._probes = fast, probes
+                self.pair_capacity = capacity if fast.needs_pairs else None
 
     def _choose_capacity(self, probes: Probes) -> int | None:
         """Leave a little room at first, and more once the count has been seen to rise."""

@@ -147,7 +147,7 @@ def tuning_as_replayed() -> contextlib.AbstractContextManager[Any]:
     return mock.patch.object(benchmarker, "benchmark_gpu", _milliseconds_queued, create=True)
 
 
-def _milliseconds_queued(launch: Callable[[], Any], *_: Any, **__: Any) -> float:
+def _milliseconds_queued(launch: Callable[[], Any], *options: Any, **keywords: Any) -> float:
     rounds, launches, cycles = 4, 8, 2_000_000
     spans = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(rounds)]
     for start, end in spans:
