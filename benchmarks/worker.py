@@ -37,6 +37,8 @@ def applies(contender: str, case: Case, platform: str) -> bool:
         return False
     if contender == "openmm-torch" and importlib.util.find_spec("openmmtorch") is None:
         return False
+    if contender == "ours-tf32":
+        return case.series is None
     if contender == "none" or contender.startswith("ours"):
         return True
     return case.plain is not None and (contender == "eager" or case.obstacle is None)

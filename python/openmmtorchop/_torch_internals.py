@@ -148,7 +148,7 @@ def tuning_as_replayed() -> contextlib.AbstractContextManager[Any]:
 
 
 def _milliseconds_queued(launch: Callable[[], Any], *options: Any, **keywords: Any) -> float:
-    rounds, launches, cycles = 4, 8, 2_000_000
+    rounds, launches, cycles = 4, 8, 4_000_000
     spans = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(rounds)]
     for start, end in spans:
         # The GPU idles while the host queues the launches.
