@@ -106,12 +106,7 @@ def _trace_with_forces(
         rewrite_products(graph.graph)
     _fold_transfers(graph)
     weights = _lift_constants(graph)
-    of_pairs = graph.graph.find_nodes(op="placeholder")[
-        len(inputs) : len(inputs) + len(pairs or ())
-    ]
-    if pairs is not None and not any(node.users for node in of_pairs):
-        for node in of_pairs:
-            graph.graph.erase_node(node)
+    if pairs is not None and _drop_if_unused(graph.graph, len(inputs), len(pairs)):
         pairs = None
     needs_pairs = pairs is not None
     graph.recompile()
@@ -138,6 +133,16 @@ def _trace_with_forces(
             return Outputs(*code(*inputs, *(pairs or ()), *weights))
 
     return Form(run, needs_pairs)
+
+
+def _drop_if_unused(graph: torch.fx.Graph, first: int, count: int) -> bool:
+    """Remove a run of a graph's inputs if it reads none of them, and tell whether it did."""
+    nodes = graph.find_nodes(op="placeholder")[first : first + count]
+    if any(node.users for node in nodes):
+        return False
+    for node in nodes:
+        graph.erase_node(node)
+    return True
 
 
 def _numerical_settings() -> tuple[Any, ...]:

@@ -1,10 +1,8 @@
 """Run one model on one device, as fast as it can be shown to run correctly."""
 
-import contextlib
-import gc
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,6 +13,7 @@ from ._capture import Graph, preparation_lock
 from ._compilation import CompileError, Form, compile_model
 from ._errors import ModelError, PerformanceWarning, summarize
 from ._evaluation import Evaluation, Inputs, Outputs
+from ._host_memory import keep_freed_memory, no_full_collections
 from ._neighbors import Pairs, check_count
 from ._potential import Potential
 from ._relocation import frozen, moved
@@ -43,6 +42,8 @@ class Runner:
         self._dtype = dtype
         self._warned = warned
         self._model = moved(potential.model, device)
+        if device.type == "cpu":
+            keep_freed_memory()
         self._has_run = False
         # The form of the model that takes a padded list, once there is one to trust.
         self._fast: Form | None = None
@@ -178,7 +179,7 @@ class Runner:
 
     def _prepare(self, inputs: Inputs) -> None:
         """Size the neighbor list, compile, and check each result against the eager model."""
-        with preparation_lock, _no_full_collections():
+        with preparation_lock, no_full_collections():
             self._fast = self._probes = self.pair_capacity = None
             probes = Probes(self._eager, inputs, self._dtype, self._potential.length_unit)
             capacity = self._choose_capacity(probes)
@@ -253,17 +254,6 @@ class Runner:
                 PerformanceWarning,
                 stacklevel=1,
             )
-
-
-@contextlib.contextmanager
-def _no_full_collections() -> Iterator[None]:
-    """Tracing makes so many objects that Python would go over all of torch's again and again."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(*thresholds[:2], 2**30)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
 
 
 def copy_into(targets: Inputs, sources: Inputs) -> None:

@@ -1,0 +1,27 @@
+"""Spare a model the cost of the host's memory management."""
+
+import contextlib
+import gc
+from collections.abc import Iterator
+
+import numpy as np
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from giving a step's tensors back to the system, only to fault them in again.
+
+    It keeps twice the largest block that it has seen freed, if that was under 32 MiB. So this sets
+    nothing that the user has set, and keeps at most 62 MiB. The block is never touched.
+    """
+    np.empty(31 * 2**20, np.uint8)
+
+
+@contextlib.contextmanager
+def no_full_collections() -> Iterator[None]:
+    """Tracing makes so many objects that Python would go over all of torch's again and again."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], 2**30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
