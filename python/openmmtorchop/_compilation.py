@@ -112,7 +112,7 @@ def _trace_with_forces(
     graph.recompile()
     sizes = [*inputs, *weights, *(() if symbolic else pairs or ())]
     layouts = ((t.shape, t.stride(), t.dtype, t.device) for t in sizes)
-    key: Any = (graph.code, symbolic, *_numerical_settings(), *layouts)
+    key: Any = (graph.code, symbolic, *_global_settings(), *layouts)
     if graph.graph.find_nodes(op="get_attr"):
         # The text does not show what subgraphs do.
         key = object()
@@ -129,7 +129,7 @@ def _trace_with_forces(
             internals.mark_dynamic(pairs.edge_index, 1)
             internals.mark_dynamic(pairs.shifts, 0)
             internals.mark_dynamic(pairs.mask, 0)
-        with torch.no_grad():
+        with internals.as_traced():
             return Outputs(*code(*inputs, *(pairs or ()), *weights))
 
     return Form(run, needs_pairs)
@@ -145,9 +145,14 @@ def _drop_if_unused(graph: torch.fx.Graph, first: int, count: int) -> bool:
     return True
 
 
-def _numerical_settings() -> tuple[Any, ...]:
+def _global_settings() -> tuple[Any, ...]:
     """Give the global settings for which the compiler writes other code."""
-    return torch.backends.cuda.matmul.fp32_precision, torch.are_deterministic_algorithms_enabled()
+    return (
+        torch.backends.cuda.matmul.fp32_precision,
+        torch.are_deterministic_algorithms_enabled(),
+        torch.get_default_dtype(),
+        torch.get_num_threads(),
+    )
 
 
 def _fold_transfers(module: torch.fx.GraphModule) -> None:

@@ -10,8 +10,8 @@ import numpy as np
 def keep_freed_memory() -> None:
     """Stop glibc from giving a step's tensors back to the system, only to fault them in again.
 
-    It keeps twice the largest block that it has seen freed, if that was under 32 MiB. So this sets
-    nothing that the user has set, and keeps at most 62 MiB. The block is never touched.
+    It trims the heap only above twice the largest block that it has seen freed, if that was under
+    32 MiB. So this changes nothing that the user has set. The block is never touched.
     """
     np.empty(31 * 2**20, np.uint8)
 

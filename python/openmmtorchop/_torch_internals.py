@@ -123,7 +123,7 @@ def _seen_as_compiling() -> contextlib.AbstractContextManager[Any]:
 def compile_graph(
     graph: torch.fx.GraphModule, inputs: list[torch.Tensor], *, symbolic: bool
 ) -> Callable[..., Any]:
-    """Compile a traced graph, which is used up, for inputs laid out like these and no grad mode."""
+    """Compile a traced graph, which is used up, to run `as_traced` on inputs of this layout."""
     if symbolic:
         return torch.compile(graph, fullgraph=True, dynamic=False)
     # With fixed shapes dynamo has nothing to add, and would take seconds at every start.
@@ -132,8 +132,18 @@ def compile_graph(
 
     # The caches on disk serve only code that is compiled within a shape environment.
     mode = torch._subclasses.FakeTensorMode(shape_env=ShapeEnv())
-    with torch.no_grad(), torch._guards.tracing(torch._guards.TracingContext(mode)):
-        return cast(Callable[..., Any], compile_fx(graph, inputs, ignore_shape_env=True))
+    # Code that is left to follow the thread count overruns its buffers when the count rises.
+    settings = {"cpp.threads": torch.get_num_threads()}
+    with as_traced(), torch._guards.tracing(torch._guards.TracingContext(mode)):
+        code = compile_fx(graph, inputs, config_patches=settings, ignore_shape_env=True)
+    return cast(Callable[..., Any], code)
+
+
+@contextlib.contextmanager
+def as_traced() -> Iterator[None]:
+    """A traced graph holds its gradient and its casts. Its code would misread any other dtype."""
+    with torch.no_grad(), torch._C._DisableAutocast():
+        yield
 
 
 def tuning_as_replayed() -> contextlib.AbstractContextManager[Any]:
