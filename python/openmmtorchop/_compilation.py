@@ -61,7 +61,12 @@ def compile_model(
     if any_pair_count:
         routes = {"symbolic tracing": partial(_trace_with_forces, symbolic=True), **routes}
     failures = []
-    with _announce(name), internals.tuning_as_replayed(), warnings.catch_warnings(action="ignore"):
+    with (
+        _announce(name),
+        internals.tuning_as_replayed(),
+        internals.cached_by_default_dtype(),
+        warnings.catch_warnings(action="ignore"),
+    ):
         for label, route in routes.items():
             try:
                 # Tracing can leave fake tensors in a model's caches, so each route gets a copy.

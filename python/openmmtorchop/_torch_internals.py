@@ -146,6 +146,13 @@ def as_traced() -> Iterator[None]:
         yield
 
 
+def cached_by_default_dtype() -> contextlib.AbstractContextManager[Any]:
+    """The disk caches of torch 2.10 and 2.11 would serve code written for another default."""
+    config: Any = torch.compiler.config
+    tag = f"{config.cache_key_tag}{torch.get_default_dtype()}"
+    return cast(contextlib.AbstractContextManager[Any], config.patch(cache_key_tag=tag))
+
+
 def tuning_as_replayed() -> contextlib.AbstractContextManager[Any]:
     """Have inductor choose each kernel's block sizes by how it runs in a replay.
 
