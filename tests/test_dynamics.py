@@ -155,8 +155,12 @@ def test_several_devices(where, force_of):
     context = where.context(system, lattice(3, 0.6) + 3.6, **devices)
     context.getIntegrator().step(300)
     assert_matches(context, lambda x: 2 * well(x), groups={1})
-    derivatives = context.getState(parameterDerivatives=True).getEnergyParameterDerivatives()
-    assert derivatives["k"] == pytest.approx(energy_of(context, {1}) / 2)
+    energy, forces = results_of(context, {1})
+    # A race with the threads that drive the devices would spoil only a few evaluations.
+    for _ in range(2000):
+        state = context.getState(forces=True, parameterDerivatives=True, groups={1})
+        assert state.getEnergyParameterDerivatives()["k"] == pytest.approx(energy / 2)
+        np.testing.assert_allclose(plain(state.getForces(asNumpy=True)), forces, atol=1e-4)
 
 
 @pytest.mark.parametrize("options", [{}, {"compile": False}], ids=["default", "uncompiled"])

@@ -56,13 +56,17 @@ double CommonTorchOpKernel::execute(ContextImpl&, bool includeForces, bool inclu
     if (hasHooks)
         return 0.0;
     ContextSelector selector(*cc);
-    updateAndBegin();
 
     // With several devices the hooks run on worker threads, where Python could wait for ever for
     // the GIL that the caller holds.
-    if (cc->getNumContexts() > 1)
+    if (cc->getNumContexts() > 1) {
+        // The worker may have yet to clear the forces, or have switched to the stream for PME.
+        cc->getWorkThread().flush();
+        updateAndBegin();
         return finish(includeForces, includeEnergy);
+    }
 
+    updateAndBegin();
     // Added this late, the hooks follow OpenMM's own: PME is collected before an error is thrown.
     cc->addPreComputation(new BeginHook(*this));
     cc->addPostComputation(new FinishHook(*this));
