@@ -98,7 +98,7 @@ def _plot(results: Results, path: Path) -> None:
                 panels[case["series"]][contender].append((case["atoms"], result["step_us"]))
     if not panels:
         return
-    figure = Figure(figsize=(5 * len(panels), 4), layout="constrained")
+    figure = Figure(figsize=(5 * len(panels), 4.5), layout="constrained")
     figure.suptitle(results["machine"], fontsize="small")
     for index, (title, curves) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(1, len(panels), index)
@@ -110,7 +110,8 @@ def _plot(results: Results, path: Path) -> None:
             )
         axes.set(title=title, xlabel="Atoms", ylabel="µs per step")
         axes.grid(alpha=0.3)
-        axes.legend(fontsize="x-small")
+    lines = {line.get_label(): line for axes in figure.axes for line in axes.lines}
+    figure.legend(handles=lines.values(), loc="outside lower center", ncols=3, fontsize="small")
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "0"}):
         figure.savefig(path, metadata={"Date": None})
 
