@@ -4,7 +4,8 @@ torchop_add_plugin(OpenMMTorchOpReference reference/ReferenceTorchOpKernel.cpp)
 target_include_directories(OpenMMTorchOpReference SYSTEM PRIVATE ${openmm_headers}/reference)
 
 # Each of OpenMM's GPU platforms has its own copy of the common classes, and so has each plugin.
-add_library(TorchOpCommon OBJECT common/CommonTorchOpKernel.cpp common/ParticleMap.cpp)
+add_library(TorchOpCommon OBJECT
+    common/CommonTorchOpKernel.cpp common/ParticleMap.cpp common/Readout.cpp)
 target_include_directories(TorchOpCommon PUBLIC common)
 target_link_libraries(TorchOpCommon PUBLIC OpenMMTorchOp)
 set_target_properties(TorchOpCommon PROPERTIES CXX_VISIBILITY_PRESET hidden)

@@ -19,6 +19,18 @@ public:
     virtual double execute(OpenMM::ContextImpl& context, bool includeForces,
                            bool includeEnergy) = 0;
 
+    /**
+     * Give an evaluation's numbers (see Inputs) as they are now in `root`, the outermost Context.
+     * An inner Context has new positions only while it is evaluated.
+     */
+    std::vector<double> readInputs(OpenMM::ContextImpl& root) {
+        std::vector<double> numbers, values;
+        op->inputs.readValues(root, values);
+        readPositions(root, {values.begin(), values.begin() + 9}, numbers);
+        numbers.insert(numbers.end(), values.begin(), values.end());
+        return numbers;
+    }
+
     /** Start again from the model's current weights. */
     virtual void refresh() { getOperator().refresh(); }
 
@@ -32,6 +44,10 @@ public:
     Operator& getOperator() { return *op; }
 
 protected:
+    /** Fill the empty `rows` with the positions of the inputs' particles, as a State has them. */
+    virtual void readPositions(OpenMM::ContextImpl& root, const std::vector<double>& box,
+                               std::vector<double>& rows) = 0;
+
     std::unique_ptr<Operator> op;
 };
 

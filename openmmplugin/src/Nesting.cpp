@@ -24,15 +24,6 @@ TORCHOP_EXPOSE(ATMInner0, ATMForceImpl::innerContext0)
 TORCHOP_EXPOSE(ATMInner1, ATMForceImpl::innerContext1)
 TORCHOP_EXPOSE(Factories, Platform::kernelFactories)
 
-ContextImpl& implOf(Context& context) {
-    // OpenMM offers this to any subclass of Force.
-    struct Subclass : Force {
-        using Force::getContextImpl;
-        ForceImpl* createImpl() const override { return nullptr; }
-    };
-    return Subclass().getContextImpl(context);
-}
-
 /** Null for a force whose turn to be initialized has not come. */
 Context* innerContextOf(CustomCVForceImpl& force) {
     // OpenMM then returns a null reference, which the compiler would assume cannot be.
@@ -116,6 +107,15 @@ private:
 };
 
 } // namespace
+
+ContextImpl& implOf(Context& context) {
+    // OpenMM offers this to any subclass of Force.
+    struct Subclass : Force {
+        using Force::getContextImpl;
+        ForceImpl* createImpl() const override { return nullptr; }
+    };
+    return Subclass().getContextImpl(context);
+}
 
 std::vector<const TorchOpForce*> findForces(const System& system) {
     std::vector<const TorchOpForce*> found;

@@ -84,6 +84,15 @@ void CommonTorchOpKernel::updateAndBegin() {
     begin();
 }
 
+void CommonTorchOpKernel::readPositions(ContextImpl& root, const std::vector<double>& box,
+                                        std::vector<double>& positions) {
+    ComputeContext& outermost = getComputeContext(root);
+    ContextSelector selector(outermost);
+    if (!readout)
+        readout.emplace(outermost, op->inputs.particles());
+    readout->read(box, positions);
+}
+
 void CommonTorchOpKernel::begin() {
     int numRows = op->inputs.particles().size();
     if (!gather) {

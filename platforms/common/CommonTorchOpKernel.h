@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ParticleMap.h"
+#include "Readout.h"
 #include "TorchOpKernels.h"
 
 namespace TorchOpPlugin {
@@ -37,6 +38,8 @@ private:
     class BeginHook;
     class FinishHook;
     void updateAndBegin();
+    void readPositions(OpenMM::ContextImpl& root, const std::vector<double>& box,
+                       std::vector<double>& positions) override;
 
     unsigned groupMask = 0;
     bool hasHooks = false;
@@ -44,6 +47,7 @@ private:
     /** Positions on their way to the host, and then forces on their way back. */
     OpenMM::ComputeArray rows;
     OpenMM::ComputeKernel gather, scatter;
+    std::optional<Readout> readout;
 };
 
 } // namespace TorchOpPlugin

@@ -31,6 +31,14 @@ public:
     }
 
 private:
+    void readPositions(ContextImpl& root, const std::vector<double>&,
+                       std::vector<double>& rows) override {
+        auto& data = *static_cast<ReferencePlatform::PlatformData*>(root.getPlatformData());
+        for (int particle : op->inputs.particles())
+            for (int axis = 0; axis < 3; axis++)
+                rows.push_back((*data.positions)[particle][axis]);
+    }
+
     std::vector<double> values;
 };
 

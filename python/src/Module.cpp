@@ -6,6 +6,7 @@
 #include "internal/Nesting.h"
 #include "internal/Rehearsal.h"
 #include "openmm/OpenMMException.h"
+#include <algorithm>
 #include <pybind11/numpy.h>
 #include <pybind11/stl.h>
 
@@ -68,6 +69,36 @@ using Array = py::array_t<Number, py::array::c_style | py::array::forcecast>;
 template <class Number>
 std::vector<Number> flatten(const Array<Number>& array) {
     return {array.data(), array.data() + array.size()};
+}
+
+template <class Number>
+py::list toArrays(const Operator& op, const std::vector<double>& numbers) {
+    py::list arrays;
+    for (const Input& input : op.inputs.list()) {
+        Array<Number> array(input.shape);
+        const double* first = numbers.data() + input.begin;
+        std::transform(first, first + array.size(), array.mutable_data(),
+                       [unit = op.getUnit(input)](double number) { return number / unit; });
+        arrays.append(array);
+    }
+    return arrays;
+}
+
+/** What a binding's operator would be passed at this moment, as new arrays. */
+py::list readInputs(uintptr_t context, py::handle binding) {
+    for (TorchOpForceImpl* instance : findInstances(asContext(context))) {
+        Operator& op = instance->getKernel().getOperator();
+        if (!toPython(op.getBinding()).is(binding))
+            continue;
+        std::vector<double> numbers;
+        {
+            py::gil_scoped_release release;
+            numbers = instance->getKernel().readInputs(implOf(asContext(context)));
+        }
+        return op.getConvention().doublePrecision ? toArrays<double>(op, numbers)
+                                                  : toArrays<float>(op, numbers);
+    }
+    throw OpenMM::OpenMMException("TorchOpForce: the model is not in this Context");
 }
 
 void defineValues(py::module_& module) {
@@ -168,6 +199,7 @@ PYBIND11_MODULE(_native, module) {
                [] { return TorchOpActivity::current().kind == TorchOpActivity::Minimizing; });
     module.def("bindings_in",
                [](uintptr_t context) { return bindingsOf(findInstances(asContext(context))); });
+    module.def("read_inputs", &readInputs);
     module.def("holds_force", [](uintptr_t system) {
         return holdsTorchOpForce(*reinterpret_cast<OpenMM::System*>(system));
     });

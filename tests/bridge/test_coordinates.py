@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from harness import (
     assert_same,
     lattice,
+    plain,
     positions_of,
     results_of,
     soft_ions,
@@ -135,3 +136,55 @@ def test_nested_models_see_unwrapped_positions(route, force_of, nest, shift):
         expected = positions_of(context) + np.array([shift, 0, 0])
         np.testing.assert_allclose(10 * results_of(context, {1})[1], expected, atol=1e-4)
     assert (expected > 3).any()
+
+
+@pytest.mark.parametrize(
+    "nest",
+    [lambda f: f, in_cv, in_atm, lambda f: in_atm(in_cv(f))],
+    ids=["top", "cv", "atm", "cv in atm"],
+)
+def test_a_read_sees_the_present_state(route, force_of, nest):
+    """No evaluation comes between a change and the read, so an inner Context is out of date."""
+
+    def model(x, box, k):
+        return {"energy": 0 * k * x.sum(), "x": x, "box": box, "k": k}
+
+    def check():
+        state, seen = context.getState(positions=True), force.getOutputs(context)
+        np.testing.assert_allclose(seen["x"], 10 * positions_of(context)[subset], atol=2e-5)
+        np.testing.assert_allclose(seen["box"], 10 * plain(state.getPeriodicBoxVectors(True)))
+        assert seen["k"] == context.getParameter("k")
+
+    subset = [40, 3, 63, 17, 0]
+    options = {"dtype": torch.float64, "length_unit": "angstrom", "compile": False}
+    force = force_of(model, periodic=True, particles=subset, parameters={"k": 2}, **options)
+    context = hot_ions(route, nest(force))
+    check()
+    for steps in (249, 1, 1, 150):
+        context.getIntegrator().step(steps)
+        check()
+    assert np.abs(positions_of(context)[subset] - 1.2).max() > 1.2
+    checkpoint = context.createCheckpoint()
+    context.setPeriodicBoxVectors(*np.diag([2.5, 2.6, 2.7]))
+    context.setParameter("k", 3)
+    check()
+    context.setPositions(positions_of(context) + np.array([3, -4, 5]))
+    check()
+    context.loadCheckpoint(checkpoint)
+    check()
+    context.getSystem().setDefaultPeriodicBoxVectors(*1.3 * TRICLINIC)
+    context.reinitialize(preserveState=True)
+    context.setPeriodicBoxVectors(*1.3 * TRICLINIC)
+    context.getIntegrator().step(260)
+    check()
+
+
+def test_a_read_sees_a_virtual_site(route, force_of):
+    force = force_of(lambda x: {"energy": (x**2).sum(), "x": x}, particles=[2], compile=False)
+    system = system_of(3, force)
+    system.setParticleMass(2, 0)
+    system.setVirtualSite(2, openmm.TwoParticleAverageSite(0, 1, 0.25, 0.75))
+    context = route.context(system, np.eye(3))
+    context.getIntegrator().step(20)
+    expected = [0.25, 0.75] @ positions_of(context)[:2]
+    np.testing.assert_allclose(force.getOutputs(context)["x"][0], expected, atol=1e-6)

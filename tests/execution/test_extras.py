@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import re
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import openmm
@@ -371,6 +372,38 @@ def test_checking_a_read_leaves_the_values_that_the_steps_graph_holds(traced, fo
         assert force.getOutputs(context)["k"].tolist() == [2, 3]
     assert runner._reader._fast is not None
     assert energy_of(context) == 28
+
+
+def test_the_graph_of_a_second_trace_shares_the_held_values(traced, force_of, monkeypatch):
+    def model(x, k):
+        return {"energy": k @ x.square().sum(1), "k": k}
+
+    monkeypatch.setattr(extras, "Graph", Rerun)
+    force = force_of(model)
+    force.addPerParticleParameter("k", [2.0, 3.0])
+    context = REFERENCE.evaluating(force, TWO_POINTS)
+    assert is_fast(force, context)
+    runner = force._binding(context)._runner
+    source = runner.stage
+    runner.stage = Captured({}, source, Rerun(None), source.probes.inputs[0])
+    assert [force.getOutputs(context)["k"].tolist() for _ in range(3)] == [[2, 3]] * 3
+    force.setPerParticleParameterValues("k", [4.0, 5.0])
+    force.updateParametersInContext(context)
+    assert read_fast(force, context, model)["k"].tolist() == [4, 5]
+    runner.stage = source
+    assert energy_of(context) == 56
+
+
+def test_contexts_are_read_in_threads(anywhere, force_of):
+    def run(force, context):
+        for _ in range(20):
+            context.getIntegrator().step(2)
+            close(force.getOutputs(context)["rows"], coordination(positions_of(context)))
+
+    forces = [force_of(tethered, cutoff=CUTOFF) for _ in range(2)]
+    contexts = [prepared(anywhere, f, lattice(2, 0.4, seed)) for seed, f in enumerate(forces)]
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(run, forces, contexts))
 
 
 @pytest.mark.cuda

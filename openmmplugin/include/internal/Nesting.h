@@ -9,6 +9,8 @@
 
 namespace TorchOpPlugin {
 
+OpenMM::ContextImpl& implOf(OpenMM::Context& context);
+
 /** Every TorchOpForce in a System. */
 std::vector<const TorchOpForce*> findForces(const OpenMM::System& system);
 bool holdsTorchOpForce(const OpenMM::System& system);

@@ -17,7 +17,6 @@ from openmmtorchop._errors import describe
 from openmmtorchop._execution.binding import Binding
 from openmmtorchop._execution.info import ExecutionInfo
 from openmmtorchop._model.arrays import as_charges, as_cutoff
-from openmmtorchop._model.inputs import read_passed
 from openmmtorchop._model.names import qualify
 from openmmtorchop._model.potential import Potential
 from openmmtorchop._model.registry import registered, resolve
@@ -278,7 +277,7 @@ def forces_among(forces: Iterable[openmm.Force]) -> Iterator[TorchOpForce]:
 
 
 def read_outputs(binding: Binding, context: openmm.Context) -> dict[str, Any]:
-    passed = read_passed(context, binding.indexing_layout, binding.potential.length_unit)
+    passed = _native.read_inputs(_address(context), binding)
     with _naming_errors(binding.setting.name):
         return binding.extras(passed)
 

@@ -1,6 +1,5 @@
 """A model bound to one Context: what C++ and the force ask of it."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -222,12 +221,7 @@ class Binding:
             stage.pair_capacity,
         )
 
-    @functools.cached_property
-    def indexing_layout(self) -> Layout:
-        return self.setting.layout.with_arrays()
-
     def extras(self, passed: list[np.ndarray]) -> Extras:
         """Give the model's extra outputs, at the inputs that C++ would pass."""
         with torch_context(self.device), torch.inference_mode(False):
-            inputs = self._complete(*map(torch.from_numpy, passed))
-            return self._runner.extras(inputs.to(self.device, self._precision.input_dtype))
+            return self._runner.extras(self._complete(*map(torch.from_numpy, passed)))

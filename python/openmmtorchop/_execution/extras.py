@@ -20,7 +20,7 @@ from openmmtorchop._model.inputs import NEIGHBORS, Inputs
 from openmmtorchop._model.outputs import Extras, extra_outputs
 from openmmtorchop._model.reach import Reach
 from openmmtorchop._model.scenes import padded
-from openmmtorchop._model.state import Elements, kept
+from openmmtorchop._model.state import kept
 from openmmtorchop._model.surroundings import checked
 from openmmtorchop._neighbors import Pairs
 
@@ -33,6 +33,7 @@ from .host_memory import no_full_collections
 from .placed_model import PlacedModel
 from .stages import Captured, Fused, Recording, Stage, Static
 
+# Its inputs may be on the host, from where they go straight into a graph's.
 # None means that only an exact list, or the model itself, can answer at these inputs.
 _Read = Callable[[Inputs], Extras | None]
 _LOG = logging.getLogger("openmmtorchop")
@@ -60,6 +61,7 @@ class Reader:
         try:
             if isinstance(stage, Static | Captured):
                 return self._read_prepared(placed, stage, inputs)
+            inputs = _on_device(placed, inputs)
             is_opaque = hasattr(type(placed.model), "_keeps_own_state")
             with kept(() if is_opaque else Reach(placed.model).stores):
                 return _call_model(placed, inputs, placed.evaluation.find_pairs(inputs))
@@ -87,6 +89,7 @@ class Reader:
             # A second trace has a list of its own, which no step makes longer.
             if not source.form.has_extras:
                 self.forget()
+        inputs = _on_device(placed, inputs)
         extras = _read_exactly(placed, source, inputs)
         is_due = self._count >= self._next_check or (self._has_prepared and self._fast is None)
         if is_due and not self._is_slow and _has_room(source, inputs):
@@ -146,7 +149,7 @@ class Reader:
         if not expected:
             return lambda _: {}
         if source.form.has_extras:
-            return partial(_read_fast, stage)
+            return partial(_read_fast, placed.device, stage)
         form, capacity = compile_extras(placed, source, inputs, has_grown=self._has_prepared)
         second: Static | Captured = dataclasses.replace(source, form=form, capacity=capacity)
         if isinstance(stage, Captured):
@@ -157,11 +160,13 @@ class Reader:
                     raise
                 self.forget()
                 _explain(placed, self._warned, "read without a CUDA graph", error)
-        return partial(_read_fast, second)
+        return partial(_read_fast, placed.device, second)
 
     def _capture(self, source: Static, inputs: Inputs) -> Captured:
         self._graph = graph = Graph(inputs.positions.device)
-        held, recording = inputs.map(torch.clone), Recording(source.reasons, source, graph)
+        # It shares the held values, as the steps' graph does, so that no read has to copy them.
+        held = inputs.map(torch.clone)._replace(reals=inputs.reals, integers=inputs.integers)
+        recording = Recording(source.reasons, source, graph)
         with kept(source.probes.carryover.stores):
             graph.capture(partial(recording.evaluate, held))
         return Captured(source.reasons, source, graph, held)
@@ -176,23 +181,34 @@ def _has_room(source: Static, inputs: Inputs) -> bool:
     return room is None or checked(room.select(inputs)[1]) <= room.length
 
 
-def _read_fast(stage: Static | Captured, inputs: Inputs) -> Extras | None:
-    """Each step writes its graph's inputs anew, but for the held values, which only updates do."""
-    if isinstance(stage, Captured) and inputs.reals is not (held := stage.inputs.reals):
-        with kept([Elements("the held values", held)] if len(held) else []):
-            return _run_fast(stage, inputs)
-    return _run_fast(stage, inputs)
+def _on_device(placed: PlacedModel, inputs: Inputs) -> Inputs:
+    return inputs.to(placed.device, inputs.positions.dtype)
 
 
-def _run_fast(stage: Static | Captured, inputs: Inputs) -> Extras | None:
-    # Only a graph has inputs of its own, and a model may write to those that it is given.
-    values = inputs if isinstance(stage, Captured) else inputs.map(torch.clone)
+def _read_fast(device: torch.device, stage: Static | Captured, inputs: Inputs) -> Extras | None:
     try:
         with kept(_source_of(stage).probes.carryover.stores):
-            outputs = stage.evaluate(values)
+            if isinstance(stage, Captured):
+                return _replay(stage, inputs)
+            # A model may write to the inputs that it is given.
+            outputs = stage.evaluate(inputs.map(lambda tensor: tensor.to(device, copy=True)))
             return None if outputs is None else outputs.extras()
     except ModelError:
         return None
+
+
+def _replay(stage: Captured, inputs: Inputs) -> Extras | None:
+    """Each step writes its graph's inputs anew, but for the held values, which only updates do."""
+    held = stage.inputs.reals
+    before = held.clone() if inputs.reals is not held and held.numel() else None
+    try:
+        outputs = stage.replay(inputs)
+        # Checking waits for the GPU, so what the extra outputs launch is queued before it.
+        extras = outputs.extras()
+        return None if stage.checked(outputs) is None else extras
+    finally:
+        if before is not None:
+            held.copy_(before)
 
 
 def _read_exactly(placed: PlacedModel, source: Static, inputs: Inputs) -> Extras:

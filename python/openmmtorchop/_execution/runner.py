@@ -207,9 +207,10 @@ class Runner:
             stage.graph.close()
 
     def extras(self, inputs: Inputs) -> Extras:
+        """The inputs may be on the host."""
         placed = self._placed
         if isinstance(self.stage, Pending) and self.wants("compile") and placed.may_fuse:
-            self._prepare(inputs)
+            self._prepare(inputs.to(self._device, inputs.positions.dtype))
         before = self._reader.preparations
         extras = self._reader.read(placed, self.stage, inputs)
         if self._reader.preparations != before:

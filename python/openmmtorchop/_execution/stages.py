@@ -190,8 +190,14 @@ class Captured(Stage):
 
     def evaluate(self, inputs: Inputs) -> Outputs | None:
         """Replay the graph from Python. None means that a list has to grow first."""
+        return self.checked(self.replay(inputs))
+
+    def replay(self, inputs: Inputs) -> Outputs:
+        """Wait for nothing. The outputs count only once they are `checked`."""
         self.load(inputs)
-        outputs = self.graph.replay()
+        return self.graph.replay()
+
+    def checked(self, outputs: Outputs) -> Outputs | None:
         if self.source.may_outgrow and not self.source.fits(int(self.graph.mailbox)):
             return None
         return outputs.checked()

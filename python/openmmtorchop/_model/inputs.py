@@ -1,18 +1,16 @@
 """The inputs that a force gives its model. `Inputs` is the one list of them on the Python side.
 
-The model's arguments, the probes of a check and the inputs of `getOutputs` all follow from that
-list. A new input is a subclass of `Input` and a field of `Inputs`, and is empty where it is unused.
+The model's arguments and the probes of a check follow from that list. A new input is a subclass of
+`Input` and a field of `Inputs`, and is empty where it is unused.
 """
 
 import abc
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
-import openmm
 import torch
-from openmm import unit
 from torch import Tensor
 
 from openmmtorchop._errors import ModelError
@@ -69,14 +67,6 @@ class Layout(NamedTuple):
         """Name the inputs that C++ passes. The binding holds the others."""
         return CANONICAL + (ENVIRONMENT,) * (self.environment is not None)
 
-    def with_arrays(self) -> "Layout":
-        """Give the same with its particles in arrays, which index faster than lists."""
-        own: Any = np.array(self.particles, np.int64)
-        if self.environment is None:
-            return self._replace(particles=own)
-        others: Any = np.array(self.environment.particles, np.int64)
-        return self._replace(particles=own, environment=self.environment._replace(particles=others))
-
     def arguments(self, with_neighbors: bool) -> list[str]:
         """Name the arguments on offer after the positions, in the order of a positional call."""
         own = [column.name for column in self.per_particle]
@@ -104,10 +94,6 @@ class Input(abc.ABC):
     def join(self, arguments: Mapping[str, Tensor], layout: Layout) -> Tensor:
         """Undo `split`, given all of a model's arguments."""
 
-    def read(self, state: openmm.State, layout: Layout) -> Any:
-        """Give a Context's current values, in OpenMM's units, if C++ passes this input."""
-        raise NotImplementedError
-
     @abc.abstractmethod
     def nudge(self, tensor: Tensor, length: float) -> Tensor:
         """Give valid values that all differ a little. Atoms move by up to `length`."""
@@ -122,9 +108,6 @@ class _Positions(Input):
 
     def join(self, arguments: Mapping[str, Tensor], layout: Layout) -> Tensor:
         return arguments["positions"]
-
-    def read(self, state: openmm.State, layout: Layout) -> Any:
-        return _positions_in(state)[layout.particles if len(layout.particles) else slice(None)]
 
     def nudge(self, tensor: Tensor, length: float) -> Tensor:
         noise = np.random.default_rng(0).uniform(-1, 1, tensor.shape)
@@ -141,9 +124,6 @@ class _Box(Input):
     def join(self, arguments: Mapping[str, Tensor], layout: Layout) -> Tensor:
         return arguments["box"] if layout.periodic else arguments["positions"].new_zeros(3, 3)
 
-    def read(self, state: openmm.State, layout: Layout) -> Any:
-        return _in_nm(state.getPeriodicBoxVectors(asNumpy=True)) if layout.periodic else np.eye(3)
-
     def nudge(self, tensor: Tensor, length: float) -> Tensor:
         return tensor * 1.002
 
@@ -158,9 +138,6 @@ class _Parameters(Input):
         like = arguments["positions"]
         values = [arguments[name].to(like).reshape(1) for name in layout.parameters]
         return torch.cat([like.new_empty(0), *values])
-
-    def read(self, state: openmm.State, layout: Layout) -> Any:
-        return [state.getParameters()[name] for name in layout.parameters]
 
     def nudge(self, tensor: Tensor, length: float) -> Tensor:
         # Toward one half, so that a coupling parameter stays between 0 and 1.
@@ -177,10 +154,6 @@ class _Environment(_Positions):
         if layout.environment is None:
             return arguments["positions"].new_empty(0, 3)
         return arguments[ENVIRONMENT]
-
-    def read(self, state: openmm.State, layout: Layout) -> Any:
-        assert layout.environment is not None
-        return _positions_in(state)[layout.environment.particles]
 
 
 class _Packed(Input):
@@ -231,24 +204,6 @@ class _Images(Input):
         return tensor.clone()
 
 
-def _positions_in(state: openmm.State) -> Any:
-    return _in_nm(state.getPositions(asNumpy=True))
-
-
-def _in_nm(lengths: unit.Quantity) -> Any:
-    """A State's are in nm. `value_in_unit` would take as long as a small model's step."""
-    return lengths._value
-
-
-def read_passed(context: openmm.Context, layout: Layout, length_unit: float) -> list[np.ndarray]:
-    """Give what C++ would pass at this moment, as new arrays in the model's unit."""
-    state = context.getState(positions=True, parameters=bool(layout.parameters))
-    return [
-        np.divide(kind.read(state, layout), length_unit if kind.is_length else 1.0)
-        for kind in _KINDS[: len(layout.passed)]
-    ]
-
-
 def pack(values: Values) -> tuple[Tensor, Tensor]:
     """Give the `reals` and the `integers` of `Inputs`, on the CPU."""
     reals = [np.empty(0), *(a.ravel() for a in values if a.dtype.kind == "f")]
@@ -297,8 +252,10 @@ class Inputs(NamedTuple):
         return self.map(lambda t: t.to(device, dtype if t.is_floating_point() else t.dtype))
 
     def copy_from(self, sources: "Inputs") -> None:
+        """Fill a graph's inputs. CUDA has read a source in pageable memory when this returns."""
         for target, source in zip(self, sources, strict=True):
-            target.copy_(source)
+            if target is not source and target.numel():
+                target.copy_(source, non_blocking=True)
 
 
 _KINDS: list[Input] = [hint.__metadata__[0] for hint in Inputs.__annotations__.values()]
