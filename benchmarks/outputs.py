@@ -21,6 +21,7 @@ from torch import Tensor
 
 import report
 import running
+import scenes
 from cases import CASES, NAME
 from networks import RADIUS_NM, Network
 from openmmtorchop import Neighbors, TorchOpForce, unregister
@@ -62,6 +63,11 @@ ROWS = {
         options={"cutoff": RADIUS_NM, "compile": True},
     ),
     **{key: CASES[key] for key in ("ani", "ani-1029", "aimnet2", "aimnet2-d3-1029")},
+    "ani-pme": dataclasses.replace(
+        CASES["ani"],
+        title="ANI-1x, trained, in 23,000 atoms of PME water",
+        scene=scenes.droplet_in_pme_water,
+    ),
 }
 
 
@@ -82,6 +88,7 @@ def measure(key: str, platform: str, reads: int) -> dict[str, Any]:
 
     def start(**options: Any) -> tuple[TorchOpForce, openmm.Context]:
         force = TorchOpForce(case.ours(model, scene, **{**case.options, **options}))
+        force.setParticles(scene.particles)
         force.setUsesPeriodicBoundaryConditions(scene.box is not None)
         context = scene.context(force, platform)
         unregister(NAME)
