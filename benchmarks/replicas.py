@@ -161,7 +161,7 @@ def many_contexts(system: openmm.System, start: Any, target: float, options: Opt
 
 def in_vacuum(key: str, target: float, options: Options) -> list[Row]:
     case, scene = CASES[key], conformers(1, 40)
-    scene.system.addForce(TorchOpForce(case.ours(case.load(scene), scene)))
+    scene.system.addForce(TorchOpForce(case.ours(case.load(scene), scene, replace=True)))
     return many_contexts(scene.system, scene.positions, target, options)
 
 

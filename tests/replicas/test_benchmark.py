@@ -5,7 +5,7 @@ import pytest
 import replicas
 from cases import NAME
 from harness import REFERENCE, external, points
-from openmmtorchop import unregister
+from openmmtorchop import register, unregister
 
 
 @pytest.mark.models
@@ -13,6 +13,9 @@ from openmmtorchop import unregister
 @pytest.mark.parametrize("key", ["ani", "exchange", "interpolation"])
 def test_a_row_gives_its_table(key, platform):
     sizes = "--contexts 2 --windows 2 --box-size 2 --steps 1 --rounds 1"
+    if key == "ani":
+        # As another row in this process leaves it.
+        register(NAME, lambda positions: positions.sum(), replace=True)
     table = replicas.measure(key, replicas.parse_options([*sizes.split(), "--platform", platform]))
     if key == "ani":
         unregister(NAME)
