@@ -14,6 +14,7 @@ from second_cases import NUMBERS, POSITIONS, SMALL
 import model_checks as checks
 from model_checks import new_name
 from openmmtorchop import check_model, neighbor_list, saved
+from openmmtorchop._model.relocation import moved
 from openmmtorchop.models import register_metatomic
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit", "ignore:The TorchScript type system")
@@ -97,6 +98,12 @@ def test_a_variant_is_the_calculator_s_or_the_one_named():
 def test_bad_arguments(path, changes, error, message):
     with pytest.raises(error, match=message):
         register_metatomic(new_name(), **{"model": path, "atomic_numbers": NUMBERS} | changes)
+
+
+def test_moving_leaves_the_loaded_model_to_its_makers(path):
+    exported = saved.find("metatomic.file")(path.read_bytes(), None)
+    assert exported.on(torch.device("cpu")) is exported.on(torch.device("cpu"))
+    assert moved(exported, torch.device("meta")) is exported
 
 
 @pytest.mark.cuda

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import os
 import tempfile
 import zipfile
@@ -142,19 +143,19 @@ class Exported:
     def __init__(self, file: bytes, extensions: str | os.PathLike[str] | None) -> None:
         self.file = file
         self.extensions = extensions and os.path.abspath(extensions)
-        self._loaded: dict[torch.device, Any] = {}
+        # Moving a model must not find what this holds: only the makers' loader moves their labels.
+        self.on = functools.cache(functools.partial(_load, file, self.extensions))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.file, self.extensions)
 
-    def on(self, device: torch.device) -> Any:
-        if device not in self._loaded:
-            load = import_makers("metatomic.torch", "metatomic").load_atomistic_model
-            with calling_makers(), tempfile.TemporaryDirectory() as folder:
-                path = Path(folder, "model.pt")
-                path.write_bytes(self.file)
-                self._loaded[device] = load(path, self.extensions).to(device)
-        return self._loaded[device]
+
+def _load(file: bytes, extensions: str | os.PathLike[str] | None, device: torch.device) -> Any:
+    load = import_makers("metatomic.torch", "metatomic").load_atomistic_model
+    with calling_makers(), tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.pt")
+        path.write_bytes(file)
+        return load(path, extensions).to(device)
 
 
 class Metatomic:
