@@ -56,7 +56,16 @@ def with_a_result_changed_in_place(self, x):
     return well(x[rows])
 
 
+def with_single_values_written(self, x):
+    table = x.clone()
+    table[self.z == 7] = x[0, 1]
+    table[x > 0.9] = 2
+    table[self.z[:2] - 1, 1] = 3
+    return well(table.index_put((x[:, 0] < 0,), x[2, 2], accumulate=True))
+
+
 CONSTANT = {
+    "single values": with_single_values_written,
     "batch": by_molecule,
     "elements": by_element,
     "one_hot": lambda self, x: well(one_hot(self.z).to(x).T @ x),

@@ -196,11 +196,16 @@ class Folding(TorchFunctionMode):
         return _aten.index.Tensor(source.reshape(-1), [mask.reshape(-1)])
 
     def _index(self, target: Any, source: Tensor, indices: Any, *rest: Any, **keywords: Any) -> Any:
-        """Turn constant masks into indices."""
+        """Turn constant masks into indices, and leave no wait in a write of one value."""
         masks = [each for each in indices if _is_mask(each)]
-        # Writing one value under a mask changes no shape, and the compiler makes a `where` of it.
-        fills = len(indices) == 1 and bool(rest) and rest[0].dim() == 0
-        if not masks or fills or (values := self._values(masks, _SELECTS)) is None:
+        if rest and rest[0].dim() == 0:
+            if rest[0].device != source.device:
+                # As an operator of its own, the copy from the host is made once and for all.
+                return target(source, indices, rest[0].to(source.device), *rest[1:], **keywords)
+            if masks and len(indices) == 1:
+                filled = _fill(source, *masks, *rest, **keywords)
+                return source.copy_(filled) if target is _aten.index_put_.default else filled
+        if not masks or (values := self._values(masks, _SELECTS)) is None:
             return NotImplemented
         plain: list[Tensor | None] = []
         for index in indices:
@@ -217,6 +222,11 @@ def _explain(complaint: str, line: str, causes: Causes) -> str:
     if names := sorted(cause.name for cause in causes if isinstance(cause, Elements)):
         message += f". It reads '{names[0]}', which each call changes"
     return message
+
+
+def _fill(source: Tensor, mask: Tensor, value: Tensor, accumulate: bool = False) -> Tensor:
+    mask = mask.to(source.device, torch.bool)[(..., *[None] * (source.dim() - mask.dim()))]
+    return torch.where(mask, source + value if accumulate else value, source)
 
 
 def _is_mask(index: Tensor | None) -> bool:
