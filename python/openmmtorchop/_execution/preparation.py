@@ -79,7 +79,9 @@ def capture(stage: Recording, inputs: Inputs, run: Callable[[], Outputs]) -> Sta
     except Exception as error:
         if is_interrupt(error):
             raise
-        if source.form.wait is not None:
+        if isinstance(error, torch.OutOfMemoryError):
+            reason = f"the capture failed with {summarize(error)}"
+        elif source.form.wait is not None:
             reason = f"the capture failed, because {source.form.wait}"
         else:
             reason = f"the capture failed with {summarize(error)}. {_WHAT_A_GRAPH_NEEDS}"
