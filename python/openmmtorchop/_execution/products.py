@@ -1,5 +1,6 @@
 """Rewrite those matrix products of a traced graph that cuBLAS is slow at."""
 
+import operator
 from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
+
+from . import wide_products
 
 aten = torch.ops.aten
 
@@ -21,10 +24,10 @@ Emit = Callable[..., Node]
 
 
 def rewrite_products(graph: torch.fx.Graph) -> None:
-    """Leave as much of each small product as possible to the compiler, which fuses it."""
+    """Leave small products to the compiler, which fuses them, and large ones to tensor cores."""
 
-    def emit(operator: Any, *arguments: Any) -> Node:
-        return graph.call_function(operator, arguments)
+    def emit(function: Any, *arguments: Any) -> Node:
+        return graph.call_function(function, arguments)
 
     for target in (aten.mm.default, aten.addmm.default, aten.bmm.default):
         for node in graph.find_nodes(op="call_function", target=target):
@@ -57,6 +60,10 @@ def _product(emit: Emit, left: Node, right: Node) -> Node | None:
         factors = emit(aten.unsqueeze.default, left, -1), emit(aten.unsqueeze.default, right, -3)
         return emit(aten.sum.dim_IntList, emit(aten.mul.Tensor, *factors), [-2])
 
+    is_single = first.dim() == 2 and first.dtype == torch.float32
+    if is_single and wide_products.pays(first.device, rows, depth, columns):
+        return _wide(emit, left, right)
+
     # With too few outputs to fill the GPU, cuBLAS either leaves it idle, or splits the sum and
     # takes another kernel to add up the parts.
     counts = range(min(_MAX_PARTS, depth // _MIN_PART_DEPTH), 1, -1)
@@ -73,3 +80,12 @@ def _product(emit: Emit, left: Node, right: Node) -> Node | None:
     each = reshape(each, [batch] * (first.dim() - 2) + [parts, rows, columns])
     terms = [emit(aten.select.int, each, -3, part) for part in range(parts)]
     return reduce(partial(emit, aten.add.Tensor), terms)
+
+
+def _wide(emit: Emit, left: Node, right: Node) -> Node:
+    """The compiler fuses the scales into whatever reads the product."""
+    right = emit(aten.contiguous.default, emit(aten.t.default, right))
+    results = emit(torch.ops.openmmtorchop.wide_product.default, left, right)
+    product, of_rows, of_columns = (emit(operator.getitem, results, index) for index in range(3))
+    product = emit(aten.mul.Tensor, product, of_columns)
+    return emit(aten.mul.Tensor, product, emit(aten.unsqueeze.default, of_rows, 1))
