@@ -19,10 +19,11 @@ def selection(device, positions, others, box, cutoff, room, dtype):
         from openmmtorchop._neighbors.kernels.environment import select
 
         cell = tensors[0] if box is None else tensors[2]
-        images, count = select(*tensors[:2], cell, box is not None, cutoff, room, dtype)
+        images, count, penalty = select(*tensors[:2], cell, box is not None, cutoff, room, dtype)
     else:
         tensors = [t if t is None or device == "host" else t.cuda() for t in tensors]
-        images, count = select_images(*tensors, cutoff, room, dtype)
+        images, count, penalty = select_images(*tensors, cutoff, room, dtype)
+    assert int(penalty) == (0 if 0 <= count <= room else limits.PENALTY)
     return images.cpu().numpy(), int(count)
 
 
@@ -59,10 +60,12 @@ def scene(atoms, others, boxes_apart, seed=0):
         (None, 19, 70, 0, 0.7, torch.float32),
         (BOX, 19, 70, 0, 0.7, torch.float32),
         (BOX, 5, 40, 4000, 0.6, torch.float32),
+        (BOX, 2, 9, 3, 1.3, torch.float64),
+        (4 * BOX, 70, 300, 0, 0.7, torch.float32),
         (BOX, 3, 9, 0, 1.9, torch.float64),
         (BOX, 1, 1, 0, 1.2, torch.float64),
     ],
-    ids=["vacuum", "triclinic", "far-apart", "long-cutoff", "one"],
+    ids=["vacuum", "triclinic", "far-apart", "apart-and-long", "compact", "long-cutoff", "one"],
 )
 def test_each_image_is_listed_once(form, box, atoms, others, boxes_apart, cutoff, dtype):
     positions, others = scene(atoms, others, boxes_apart)
@@ -74,12 +77,24 @@ def test_each_image_is_listed_once(form, box, atoms, others, boxes_apart, cutoff
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_a_short_list_gives_the_whole_count(form):
-    positions, others = scene(4, 70, 0)
+@pytest.mark.parametrize("boxes_apart", [0, 50])
+def test_a_short_list_gives_the_whole_count(form, boxes_apart):
+    positions, others = scene(4, 300, boxes_apart)
     expected = all_images(positions, others, BOX, 0.7)
     images, count = selected(form, positions, others, BOX, 0.7, room=7)
     assert count == len(expected) > 7
     assert len(set(map(tuple, images)) & expected) == 7
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_few_images_among_many_particles(form):
+    positions, others = scene(3, 34000 if form == "cuda" else 1500, 0)
+    others[20:-20] += 3
+    expected = all_images(positions, others, 5 * BOX, 1.0)
+    images, count = selected(form, positions, others, 5 * BOX, 1.0, room=300)
+    assert 0 < count == len(expected)
+    assert set(map(tuple, images[:count])) == expected
+    assert (images[count:] == -1).all()
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -94,9 +109,12 @@ def test_bad_input_gives_its_code(form):
 
 
 def every_variant():
+    from openmmtorchop._neighbors.kernels.environment import select
+
     for box, dtype in ((BOX, torch.float32), (BOX, torch.float64), (None, torch.float32)):
-        selection("cpu", *scene(4, 70, 0), box, 0.7, 8, dtype)
+        positions, others = map(torch.tensor, scene(4, 70, 0))
+        select(positions, others, torch.tensor(BOX), box is not None, 0.7, 8, dtype)
 
 
 def test_the_kernel_compiles_for_a_gpu():
-    assert len(compiled_hashes(every_variant, chips=(90,))) == 6
+    assert len(compiled_hashes(every_variant, chips=(90,))) == 9

@@ -26,7 +26,7 @@ class Room(NamedTuple):
     surroundings: Surroundings
     length: int
 
-    def select(self, inputs: Inputs) -> tuple[Inputs, torch.Tensor]:
+    def select(self, inputs: Inputs) -> tuple[Inputs, torch.Tensor, torch.Tensor]:
         return self.surroundings.select(inputs, self.length)
 
 
@@ -115,7 +115,7 @@ class Static(Stage):
     def evaluate(self, inputs: Inputs) -> Outputs | None:
         """None means that a list has to grow first."""
         if (room := self.form.room) is not None:
-            inputs, count = room.select(inputs)
+            inputs, count, _ = room.select(inputs)
             if checked(count) > room.length:
                 return None
         pairs = self.form.find_pairs(inputs, self.capacity)
@@ -150,21 +150,20 @@ class Recording(Stage):
     def evaluate(self, inputs: Inputs) -> Outputs:
         form, capacity = self.source.form, self.source.capacity or 0
         pairs = form.find_pairs(inputs, self.source.capacity)
-        count = None if pairs is None else pairs.num_pairs
+        terms = [] if pairs is None else [pairs.num_pairs]
         if form.room is not None:
             # The host reads one number, so a fault of the environment counts as too many pairs.
-            inputs, images = form.room.select(inputs)
-            fits = (images >= 0) & (images <= form.room.length)
-            count = torch.where(fits, 0 if count is None else count, capacity + 1)
-        if count is None:
+            inputs, _, penalty = form.room.select(inputs)
+            terms.append(penalty)
+        if not terms:
             return form.run(inputs, pairs)
-        torch.add(count.reshape(1), 0, out=self.graph.mailbox)
+        torch.add(terms[0].reshape(1), terms[1] if terms[1:] else 0, out=self.graph.mailbox)
         states = [tensor.owner.data for tensor in self.source.probes.carryover.tensors]
         before = [state.clone() for state in states]
         outputs = form.run(inputs, pairs)
         # A replay whose list overflows is done again, and so must not count.
         for state, old in zip(states, before, strict=True):
-            state.copy_(torch.where(count <= capacity, state, old))
+            state.copy_(torch.where(sum(terms[1:], terms[0]) <= capacity, state, old))
         return outputs
 
 

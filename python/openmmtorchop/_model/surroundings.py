@@ -22,17 +22,17 @@ class Surroundings:
         self.cutoff, self._periodic, self._dtype = cutoff, periodic, dtype
         self.room = 0
 
-    def select(self, inputs: Inputs, room: int) -> tuple[Inputs, Tensor]:
-        """Give the inputs with their `images`, and how many those should be. Nothing waits."""
+    def select(self, inputs: Inputs, room: int) -> tuple[Inputs, Tensor, Tensor]:
+        """Give the inputs with their `images`, and the count and penalty of `select_images`."""
         box = inputs.box if self._periodic else None
-        images, count = select_images(
+        images, count, penalty = select_images(
             inputs.positions, inputs.environment, box, self.cutoff, room, self._dtype
         )
-        return inputs._replace(images=images), count
+        return inputs._replace(images=images), count, penalty
 
     def select_all(self, inputs: Inputs) -> Inputs:
         """Grow if need be."""
-        selected, count = self.select(inputs, max(self.room, 1))
+        selected, count, _ = self.select(inputs, max(self.room, 1))
         needed = checked(count)
         if self.room and needed <= self.room:
             return selected

@@ -46,15 +46,16 @@ def select_images(
     cutoff: float,
     room: int,
     dtype: torch.dtype,
-) -> tuple[Tensor, Tensor]:
-    """Give a selection of the length `room`, and the number of images, which may be more.
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Give a selection of the length `room`, the number of images, and a penalty.
 
-    The tensors are float64, and the box is in OpenMM's reduced form. The number is negative for
-    bad input. On a GPU distances are compared in `dtype`, and the host does not wait.
+    The number may be more than `room`, and is negative for bad input. In both cases the penalty is
+    `limits.PENALTY`, and else 0. The tensors are float64, and the box is in OpenMM's reduced form.
+    On a GPU distances are compared in `dtype`, and the host does not wait.
     """
     if len(others) == 0:
         images = positions.new_full((room, 4), -1, dtype=torch.int64)
-        return images, images.new_zeros(())
+        return images, images.new_zeros(()), images.new_zeros(())
     if positions.is_cuda and not why_no_kernels():
         from .kernels.environment import select
 
@@ -65,8 +66,9 @@ def select_images(
     found, count = _select_on_host(*arrays, None if box is None else box.numpy(force=True), cutoff)
     table = np.full((room, 4), -1)
     table[: len(found)] = found[:room]
-    device = positions.device
-    return torch.from_numpy(table).to(device), torch.tensor(count, device=device)
+    images = torch.from_numpy(table).to(positions.device)
+    penalty = 0 if 0 <= count <= room else limits.PENALTY
+    return images, images.new_tensor(count), images.new_tensor(penalty)
 
 
 def _select_on_host(

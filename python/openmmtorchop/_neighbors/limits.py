@@ -8,6 +8,8 @@ TOO_FAR = -2
 BAD_POSITIONS = -3
 TOO_MANY_IMAGES = -4
 BAD_BOX = -5
+# Added to a count of pairs, or to a code, this exceeds any capacity.
+PENALTY = 2**62
 
 # A box is singular below this ratio of its volume to the product of its edge lengths.
 MIN_RELATIVE_VOLUME = 1e-12
