@@ -1,5 +1,5 @@
 // OpenMM has no option for its CUDA context, and frees its kernels and some arrays only by
-// destroying that context. So six calls inside its CUDA library are redirected here. For a System
+// destroying that context. So eight calls inside its CUDA library are redirected here. For a System
 // without a TorchOpForce, each goes straight on to the real function.
 
 #include "SharedContext.h"
@@ -139,6 +139,31 @@ void destroyArray(CudaArray* self) {
     self->CudaArray::~CudaArray();
 }
 
+/**
+ * A blocking copy goes on the default stream, where it waits for every Context and holds them all
+ * back. On a Context's own stream it has the same place in that Context's work.
+ */
+template <class Copy>
+void copyOnOwnStream(CudaArray& array, bool blocking, Copy copy) {
+    if (!blocking || !array.isInitialized() || !StreamGroup::isOnOwnStream(array.getContext()))
+        return copy(blocking);
+    CUstream stream = static_cast<CudaContext&>(array.getContext()).getCurrentStream();
+    // Pageable memory passes through the driver's buffers, which the long wait should not occupy.
+    check(cuStreamSynchronize(stream), "finish the work before a copy");
+    copy(false);
+    check(cuStreamSynchronize(stream), "copy an array");
+}
+
+void uploadArray(CudaArray* self, const void* data, int offset, int elements, bool blocking) {
+    copyOnOwnStream(*self, blocking, [&](bool waits) {
+        self->CudaArray::uploadSubArray(data, offset, elements, waits);
+    });
+}
+
+void downloadArray(CudaArray* self, void* data, bool blocking) {
+    copyOnOwnStream(*self, blocking, [&](bool waits) { self->CudaArray::download(data, waits); });
+}
+
 /** OpenMM's CUDA 12 build calls version 2 of cuCtxCreate, and its CUDA 13 build version 4. */
 template <class... Arguments>
 CUresult callDriver(const char* symbol, Arguments... arguments) {
@@ -184,7 +209,12 @@ Table redirectCalls() {
                 redirect("_ZN6OpenMM11CudaContextC1ERKNS_6SystemEibRK" + text +
                              "SB_RNS_12CudaPlatform12PlatformDataEPS0_",
                          constructContext);
-    return done ? Table::Redirected : Table::Unsupported;
+    if (!done)
+        return Table::Unsupported;
+    // Without these two, Contexts only overlap less.
+    redirect("_ZN6OpenMM9CudaArray14uploadSubArrayEPKviib", uploadArray);
+    redirect("_ZNK6OpenMM9CudaArray8downloadEPvb", downloadArray);
+    return Table::Redirected;
 }
 
 void redirectUnlessSwitchedOff() {

@@ -89,6 +89,12 @@ StreamGroup* StreamGroup::of(const CudaContext& cu) {
     return found == directory.groups.end() ? nullptr : found->second.get();
 }
 
+bool StreamGroup::isOnOwnStream(ComputeContext& cu) {
+    // With several devices a worker may be changing the current queue, but never the default one.
+    const ComputeQueue& queue = Protected::defaultQueueOf(cu);
+    return dynamic_cast<BlockingQueue*>(queue.get()) != nullptr && cu.getCurrentQueue() == queue;
+}
+
 void StreamGroup::noteEvaluation() {
     const std::thread::id thread = std::this_thread::get_id();
     const StreamGroup* last = traffic.group.exchange(this, std::memory_order_relaxed);

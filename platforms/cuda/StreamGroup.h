@@ -12,7 +12,7 @@ namespace TorchOpPlugin {
  * OpenMM queues everything on the default stream, where Contexts wait for each other. A stream of
  * its own slows a lone Context by 5 to 11%, so a group has one only while other threads step too.
  * That stream is a blocking one: CUDA orders it with the default stream, which OpenMM still uses
- * for copies and for CCMA, and torch for all that is not captured.
+ * for CCMA, and torch for all that is not captured.
  */
 class StreamGroup : NonCopyable {
 public:
@@ -20,6 +20,8 @@ public:
     static void enroll(OpenMM::CudaContext& cu, const OpenMM::CudaContext* linked);
     /** Null if it was not enrolled. The group lives as long as `cu`. */
     static StreamGroup* of(const OpenMM::CudaContext& cu);
+    /** Whether `cu` now queues its work on a stream that its group made. It may be in no group. */
+    static bool isOnOwnStream(OpenMM::ComputeContext& cu);
 
     /** Call at the start of an evaluation. It may move the group to the other stream. */
     void noteEvaluation();

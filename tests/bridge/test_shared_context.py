@@ -98,6 +98,32 @@ gc.collect()
 print(json.dumps(found | dict(left=driver.countHandles())))
 """
 
+COPIES = """
+from concurrent.futures import ThreadPoolExecutor
+
+def copies_of(context):
+    "Count the copies on the default stream in a barostat's moves, a write and a read."
+    checkpoint = context.createCheckpoint()
+    context.getIntegrator().step(1)
+    driver.takeDefaultCopies()
+    context.getIntegrator().step(3)
+    context.setPositions(lattice(2, 1.1))
+    context.loadCheckpoint(checkpoint)
+    assert context.createCheckpoint() == checkpoint
+    return driver.takeDefaultCopies()
+
+def under_pressure(force):
+    system = system_of(8, force, soft_ions(8), openmm.MonteCarloBarostat(1, 300, 1), box=3)
+    return CUDA.context(system, lattice(2, 1))
+
+contexts = [under_pressure(force) for force in (model(), nested(), external("x", 8))]
+found = dict(in_turn=[copies_of(each) for each in contexts])
+with ThreadPoolExecutor(1) as a, ThreadPoolExecutor(1) as b, ThreadPoolExecutor(1) as c:
+    turns = zip((a, b, c), contexts)
+    found["threads"] = [pool.submit(copies_of, each).result() for pool, each in turns]
+print(json.dumps(found))
+"""
+
 STOCK = """
 import json, openmm
 from harness import *
@@ -167,6 +193,13 @@ def test_a_context_has_a_stream_of_its_own_only_while_other_threads_step(stand_i
     plain, nested, stock = found.pop("threads")
     assert plain > 0 and nested > 0 and plain != nested and stock == 0
     assert found == {"in_turn": [0] * 6, "still": nested, "alone": 0, "left": 0}
+
+
+def test_a_context_on_its_own_stream_copies_there_and_waits(stand_in):
+    found = json.loads(run_python(stand_in + ACCOUNT + COPIES))
+    plain, nested, stock = found["threads"]
+    assert plain == nested == 0
+    assert min(stock, *found["in_turn"]) > 10
 
 
 def test_openmm_is_left_alone_until_sharing_is_switched_on(stand_in):

@@ -25,6 +25,14 @@ int contextsMade = 0;
 std::set<Handle>& nonBlocking = *new std::set<Handle>;
 /** Where this thread has launched kernels. */
 thread_local std::set<Handle> launchedOn;
+/** How many copies this thread has made on the default stream. */
+thread_local int defaultCopies = 0;
+/** Downloads reach the host as late as they may: when this thread waits for them. */
+struct Download {
+    Handle stream, target;
+    std::vector<char> data;
+};
+thread_local std::vector<Download> downloads;
 
 void require(bool condition, const char* message) {
     if (!condition) {
@@ -54,6 +62,15 @@ int copy(void* target, const void* source, size_t bytes) {
     return Success;
 }
 
+int deliver(Handle stream) {
+    for (Download& each : std::exchange(downloads, {}))
+        if (each.stream == stream)
+            copy(each.target, each.data.data(), each.data.size());
+        else
+            downloads.push_back(each);
+    return Success;
+}
+
 template <class Value>
 int answer(Value* target, Value value) {
     *target = value;
@@ -79,6 +96,9 @@ long takeStream() {
     std::lock_guard lock(mutex);
     bool isOne = used.size() == 1 && nonBlocking.count(*used.begin()) == 0;
     return isOne ? reinterpret_cast<long>(*used.begin()) : -1;
+}
+int takeDefaultCopies() {
+    return std::exchange(defaultCopies, 0);
 }
 
 int cuDevicePrimaryCtxRetain(Handle* context) {
@@ -145,16 +165,21 @@ int cuEventDestroy_v2(Handle event) {
 }
 
 int cuMemcpyHtoD_v2(void* to, void* from, size_t bytes) {
+    defaultCopies++;
     return copy(to, from, bytes);
 }
 int cuMemcpyDtoH_v2(void* to, void* from, size_t bytes) {
+    defaultCopies++;
     return copy(to, from, bytes);
 }
-int cuMemcpyHtoDAsync_v2(void* to, void* from, size_t bytes) {
+int cuMemcpyHtoDAsync_v2(void* to, void* from, size_t bytes, Handle stream) {
+    defaultCopies += stream == nullptr;
     return copy(to, from, bytes);
 }
-int cuMemcpyDtoHAsync_v2(void* to, void* from, size_t bytes) {
-    return copy(to, from, bytes);
+int cuMemcpyDtoHAsync_v2(void* to, char* from, size_t bytes, Handle stream) {
+    defaultCopies += stream == nullptr;
+    downloads.push_back({stream, to, {from, from + bytes}});
+    return Success;
 }
 int cuMemcpyDtoDAsync_v2(void* to, void* from, size_t bytes) {
     return copy(to, from, bytes);
@@ -212,10 +237,10 @@ int cuEventRecord() {
     return Success;
 }
 int cuEventSynchronize() {
-    return Success;
+    return downloads.empty() ? Success : deliver(downloads.back().stream);
 }
-int cuStreamSynchronize() {
-    return Success;
+int cuStreamSynchronize(Handle stream) {
+    return deliver(stream);
 }
 int cuStreamWaitEvent() {
     return Success;
