@@ -147,17 +147,19 @@ class AniPotential(Evaluator):
 
     def fused(self) -> Callable[..., dict[str, Any]]:
         from . import triton_backend
+        from .shared_layers import SharedLayers
 
-        atoms, basis, networks = self.backend_inputs()
-        transposed = [weight.contiguous() for weight in networks.transposed_weights]
-        model = atoms, basis, networks._replace(transposed_weights=transposed)
-        pieces = triton_backend.in_pieces(model[2])
+        atoms, basis, own = self.backend_inputs()
+        layers = SharedLayers.of(own)
+        networks, pieces = layers.whole(own), layers.in_pieces(own)
         by_atom = self.molecules is not None
-        triton_backend.compile_ahead(*model, pieces, by_atom)
+        triton_backend.compile_ahead(atoms, basis, networks, pieces, by_atom)
 
         def run(positions: Tensor, neighbors: Neighbors, box: Tensor | None) -> dict[str, Any]:
             _check_atom_count(positions, atoms.species)
             pairs = Pairs(neighbors.edge_index, neighbors.vectors, neighbors.mask)
+            # This holds `layers`, so that later Contexts find them.
+            model = atoms, basis, layers.whole(networks)
             results = triton_backend.run_kernels(pairs, *model, pieces=pieces, by_atom=by_atom)
             outputs: dict[str, Any] = {"energy": results.energy, "forces": results.forces}
             if len(results.parts) > 1:
