@@ -1,12 +1,14 @@
 """The ANI evaluator without torchani. All weights here are random."""
 
 import copy
+import gc
 import itertools
 import math
 import os
 import pickle
 import subprocess
 import sys
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -192,11 +194,47 @@ def test_fused_form_matches_the_plain_one(device):
     torch.testing.assert_close(actual, expected, rtol=1e-7, atol=1e-7)
 
 
+def results_of_replicas(device, states, positions):
+    """Give each model's forces, which first layer it read, and how many outlive their forms."""
+    from openmmtorchop.models._ani import triton_backend
+
+    modules, positions = [load(state).to(device) for state in states], positions.to(device)
+    runs = [module.fused() for module in modules]
+    modules[0].weights.get_parameter("0").zero_()
+    read, run_kernels = [], triton_backend.run_kernels
+
+    def spy(*inputs, **options):
+        read.append(weakref.ref(inputs[3].weights[0]))
+        return run_kernels(*inputs, **options)
+
+    neighbors = neighbor_list(positions, 4.0)
+    with mock.patch.object(triton_backend, "run_kernels", spy):
+        forces = [run(positions, neighbors, None)["forces"].cpu() for run in runs]
+    addresses = [layer().data_ptr() for layer in read]
+    del runs
+    gc.collect()
+    return forces, [*map(addresses.index, addresses)], sum(each() is not None for each in read)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_models_share_hidden_layers_only_if_those_are_equal(device):
+    states, positions = [random_state([0, 1], (12, 8), 1) for _ in range(3)], cloud(2, 2.0)
+    states[1]["species"].reverse()
+    states[1]["biases"][0] *= 2
+    states[1]["weights"][-1] *= 2
+    states[2]["weights"][1][1, 0, 3, 5] += 1
+    forces, owners, left = on(device, results_of_replicas, states, positions)
+    assert (owners, left) == ([0, 0, 2], 0)
+    for state, actual in zip(states, forces, strict=True):
+        expected = load(state)(positions, neighbor_list(positions, 4.0))["forces"]
+        torch.testing.assert_close(actual, expected, rtol=1e-7, atol=1e-7)
+
+
 def results_in_pieces(device, state, positions):
     from openmmtorchop.models._ani import triton_backend
 
     module, positions = load(state).to(device, torch.float32), positions.to(device, torch.float32)
-    with products_in_pieces(), mock.patch.object(triton_backend, "_MIN_ATOMS_FOR_LARGE", 0):
+    with products_in_pieces(), mock.patch.object(triton_backend, "_MIN_ATOMS_FOR_PIECES", 0):
         outputs = module.fused()(positions, neighbor_list(positions, 4.0), None)
     return {name: outputs[name].cpu().double() for name in ("energy", "forces")}
 

@@ -19,6 +19,7 @@ _LARGE = {"TILE_ATOMS": 64, "TILE_OUTPUTS": 64, "TILE_INPUTS": 32, "num_warps": 
 _LARGE["maxnreg"] = 128
 _IN_PIECES = _LARGE | {"num_stages": 3, "maxnreg": 168}
 _MIN_ATOMS_FOR_LARGE = 1000
+_MIN_ATOMS_FOR_PIECES = 512
 _BLOCK = 512
 
 
@@ -138,7 +139,8 @@ def run_kernels(
         **shared,
         **angular,
     )
-    tiling = tiling or (_SMALL if num_atoms < _MIN_ATOMS_FOR_LARGE else _LARGE)
+    least = _MIN_ATOMS_FOR_LARGE if pieces is None else _MIN_ATOMS_FOR_PIECES
+    tiling = tiling or (_SMALL if num_atoms < least else _LARGE)
     if tiling is _LARGE and pieces is not None:
         networks, tiling = pieces, _IN_PIECES
     parts, atom_parts, gradient = _run_networks(features, atoms.counts, networks, tiling, by_atom)
