@@ -115,20 +115,33 @@ def time_model(
     title: str, name: str, model: embedding_peer.Model, case: Solvated, options: argparse.Namespace
 ) -> bool:
     systems = {label: case.mixed(name, **keywords) for label, keywords in VARIANTS.items()}
-    systems[PEER] = copy.deepcopy(systems["mechanical"])
-    systems[PEER].removeForce(systems[PEER].getNumForces() - 1)
     device = running.torch_device(options.platform)
-    systems[PEER].addForce(embedding_peer.python_force(model, case.scene, options.cutoff, device))
+
+    def with_peer(coupled: bool) -> openmm.System:
+        system = copy.deepcopy(systems["mechanical"])
+        system.removeForce(system.getNumForces() - 1)
+        system.addForce(
+            embedding_peer.python_force(model, case.scene, options.cutoff, device, coupled=coupled)
+        )
+        return system
+
+    systems[PEER] = with_peer(coupled=True)
     contexts = {label: case.context(system, options.platform) for label, system in systems.items()}
     for label, context in contexts.items():
         _report_lost_speed_ups(label, context)
     ours, peer, plain = (
         running.model_forces(contexts[label]) for label in ("electrostatic", PEER, "mechanical")
     )
-    # Against the whole force, a wrong coupling would hide behind the model's own.
-    error = running.relative_error(ours - plain, peer - plain)
-    print(f"\n{title}: the coupling's forces differ from the PythonForce's by {error:.1e}")
-    if not error < 3e-2:
+    plain_peer = running.model_forces(case.context(with_peer(coupled=False), options.platform))
+    # The model's forces are far larger than the coupling's, and each side rounds them in its own
+    # way. So each side's own are taken off.
+    own = running.relative_error(plain, plain_peer)
+    error = running.relative_error(ours - plain, peer - plain_peer)
+    print(
+        f"\n{title}: forces differ from the PythonForce's by {own:.1e} of the model's, and by "
+        f"{error:.1e} of the coupling's"
+    )
+    if not (own < 1e-2 and error < 1e-3):
         return False
 
     def time(label: str) -> float:

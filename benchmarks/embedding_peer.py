@@ -61,13 +61,15 @@ def _ball(r: Tensor, radius: float) -> tuple[Tensor, Tensor]:
     )
 
 
-def python_force(model: Model, scene: Scene, cutoff: float, device: str) -> openmm.PythonForce:
+def python_force(
+    model: Model, scene: Scene, cutoff: float, device: str, *, coupled: bool = True
+) -> openmm.PythonForce:
     """The ligand is the first particles, and the box a fixed cube."""
     assert scene.box is not None
     count, side = len(scene.numbers), float(scene.box[0, 0])
     (source,) = (f for f in scene.system.getForces() if isinstance(f, openmm.NonbondedForce))
     values = [source.getParticleParameters(k)[0]._value for k in range(source.getNumParticles())]
-    charges = torch.tensor(values, device=device)
+    charges = torch.tensor(values, device=device) * coupled
     alphas = torch.tensor([POLARIZABILITIES[n] * BOHR**3 for n in scene.numbers], device=device)
 
     def nearest(vectors: Tensor) -> Tensor:
