@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from openmmtorchop._neighbors import Neighbors, why_no_kernels
+from openmmtorchop._neighbors import Neighbors
 
 from .._aimnet2.evaluator import AimNet2
 from .._molecules import ENERGIES, OFFSETS
+from .field_operator import has_kernels
 
 _Kernels = Callable[..., Mapping[str, Any]]
 # For the memory of a model's tensors: each set of values that it has held, with its kernels. The
@@ -29,10 +29,7 @@ def in_potential(
 
     Eager calls keep to the plain form, so the checks of compiled code compare the kernels with it.
     """
-    has_kernels = (
-        not why_no_kernels() if positions.is_cuda else os.getenv("TRITON_INTERPRET") == "1"
-    )
-    if not (has_kernels and torch.compiler.is_compiling()):
+    if not (has_kernels(positions) and torch.compiler.is_compiling()):
         return model._in_potential(positions, neighbors, box, potential)
     tensors = model.tensors()
     energy, forces, charges, spins, each = torch.ops.openmmtorchop._aimnet2(

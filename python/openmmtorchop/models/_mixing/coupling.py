@@ -14,6 +14,7 @@ from openmmtorchop._model.evaluator import Evaluator
 from openmmtorchop._model.precision import unrounded
 from openmmtorchop._neighbors import Environment
 
+from .field_operator import Fields, has_kernels
 from .force_field import COULOMB
 
 
@@ -41,6 +42,22 @@ class Coupling:
     ) -> tuple[Tensor, Tensor]:
         """Give the potential at each atom and the energy of induction, in the model's units."""
         dtype = torch.promote_types(polarizabilities.dtype, torch.float32)
+        factor = COULOMB / self.energy_unit
+        # Eager calls keep to the plain form, so the checks of a trace compare the kernels with it.
+        is_traced = torch.compiler.is_compiling() and not torch.compiler.is_dynamo_compiling()
+        if is_traced and has_kernels(positions) and not environment.charges.requires_grad:
+            settings = [self.length_unit, factor, self.damping, self.cutoff or 0.0]
+            potential, fields = Fields.apply(positions, *environment[:2], settings, dtype)
+        else:
+            potential, fields = self._sum_up(positions, environment, dtype)
+            potential = factor * potential
+        induction = (polarizabilities * fields.square().sum(1)).sum()
+        return potential, -self.induction_scale * factor * induction
+
+    def _sum_up(
+        self, positions: Tensor, environment: Environment, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        """Give the potential and the field at each atom, in nm and without Coulomb's constant."""
         # Far from the origin, rounding the positions themselves would cost digits.
         origin = positions[0].detach()
         inner, outer = (
@@ -54,10 +71,8 @@ class Coupling:
             # An opposite charge that fills the cutoff's sphere cancels both beyond it.
             opposite = _of_ball(squares, self.cutoff)
             potential, field = potential - opposite[0], field - opposite[1]
-        charges, factor = environment.charges.to(dtype), COULOMB / self.energy_unit
-        fields = ((charges * field)[..., None] * vectors).sum(1)
-        induction = (polarizabilities * fields.square().sum(1)).sum()
-        return factor * (charges * potential).sum(1), -self.induction_scale * factor * induction
+        charges = environment.charges.to(dtype)
+        return (charges * potential).sum(1), ((charges * field)[..., None] * vectors).sum(1)
 
 
 def _of_ball(squares: Tensor, radius: float) -> tuple[Tensor, Tensor]:
