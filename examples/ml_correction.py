@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import argparse
 import logging
+import os
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -28,6 +29,8 @@ from openmmtorchop import ReplicaExchangeSampler
 
 # pymbar logs pages of advice as it is imported.
 logging.getLogger("pymbar").setLevel(logging.ERROR)
+# It uses JAX where that is installed, which would take three quarters of the GPU's memory.
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
 import pymbar  # noqa: E402
 
 KT = (unit.MOLAR_GAS_CONSTANT_R * TEMPERATURE).value_in_unit(unit.kilojoule_per_mole)
