@@ -209,9 +209,12 @@ class Evaluation:
 
 
 def _descend(energy: Tensor, leaves: list[Tensor]) -> list[Any]:
-    """Give minus the gradient for each leaf, or None. Seeding with -1 saves a kernel."""
+    """Give minus the gradient for each leaf, or None."""
     if not leaves or not energy.requires_grad:
         return [None] * len(leaves)
     with torch.autograd.set_multithreading_enabled(False):
+        # A seed of -1 saves a kernel, but has torch import SymPy, which a short job would notice.
+        if not torch.compiler.is_compiling():
+            return list(torch.autograd.grad(-energy, leaves, allow_unused=True))
         seed = torch.full_like(energy, -1)
         return list(torch.autograd.grad(energy, leaves, seed, allow_unused=True))
