@@ -266,6 +266,8 @@ def compile_graph(
     # subgraph's indices are unchecked, and on several threads a bad one would end the process.
     has_subgraphs = bool(graph.graph.find_nodes(op="get_attr"))
     settings: dict[str, Any] = {"cpp.threads": 1 if has_subgraphs else torch.get_num_threads()}
+    # On a GPU, torch 2.11 can read a padded buffer with strides that it has since changed.
+    settings["comprehensive_padding"] = False
     if symbolic:
         return torch.compile(graph, fullgraph=True, dynamic=False, options=settings)
     # With fixed shapes dynamo has nothing to add, and would take seconds at every start.

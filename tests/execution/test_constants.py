@@ -61,7 +61,7 @@ def with_single_values_written(self, x):
     table[self.z == 7] = x[0, 1]
     table[x > 0.9] = 2
     table[self.z[:2] - 1, 1] = 3
-    return well(table.index_put((x[:, 0] < 0,), x[2, 2], accumulate=True))
+    return well(table.index_put((x[:, 0] < 0,), self.weights[2].to(x), accumulate=True))
 
 
 CONSTANT = {

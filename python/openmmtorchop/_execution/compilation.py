@@ -31,7 +31,6 @@ from .tracing import Trace, trace_with_forces
 from .verification import Probes
 
 _QUIET_SECONDS = 3
-_PLAIN_PRODUCTS = "tracing with its products as they are"
 _LOG = logging.getLogger("openmmtorchop")
 
 
@@ -65,7 +64,6 @@ def compile_model(
     """
     routes: dict[str, Callable[[_Job], Form]] = {
         "tracing": partial(_compile_with_forces, symbolic=False),
-        _PLAIN_PRODUCTS: partial(_compile_with_forces, symbolic=False, rewrite=False),
         "torch.compile": _compile_energy,
     }
     if any_pair_count:
@@ -76,14 +74,12 @@ def compile_model(
         inputs = room.select(inputs)[0]
     pairs = evaluation.find_pairs(inputs, capacity)
     failures: list[str] = []
-    is_explained = was_wrong = False
+    is_explained = False
     try:
         with quiet(), building(placed.name) if build else contextlib.nullcontext():
             with kept(stores):
                 handlers = Handlers(lambda: evaluation(frozen(placed.model), inputs, pairs))
             for label, route in routes.items():
-                if label == _PLAIN_PRODUCTS and not (was_wrong and inputs.positions.is_cuda):
-                    continue
                 try:
                     # Tracing can leave fake tensors in a model's caches, so each route gets a copy.
                     model = frozen(placed.model, for_tracing=True)
@@ -96,7 +92,6 @@ def compile_model(
                             _LOG.info("%s is compiled by %s: %s", placed.name, label, failure)
                         return compiled
                     failures.append(f"{label} gave other results than eager: {difference}")
-                    was_wrong = True
                 except Refusal as error:
                     failures, is_explained = [f"tracing failed, because {error}"], True
                 except Exception as error:
@@ -145,12 +140,10 @@ def announce(name: str) -> Iterator[None]:
         timer.cancel()
 
 
-def _compile_with_forces(job: _Job, *, symbolic: bool, rewrite: bool = True) -> Form:
+def _compile_with_forces(job: _Job, *, symbolic: bool) -> Form:
     evaluation, model, inputs, pairs, handlers, state, build = job
     with handlers.forbidding_others():
-        trace = trace_with_forces(
-            evaluation, model, inputs, pairs, symbolic=symbolic, state=state, rewrite=rewrite
-        )
+        trace = trace_with_forces(evaluation, model, inputs, pairs, symbolic=symbolic, state=state)
     call = compile_trace(trace, inputs, pairs, build=build)
     search = evaluation.find_pairs if trace.needs_pairs else None
     return Form(lambda *given: Outputs(*call(*given)), search, trace.wait, has_extras=False)

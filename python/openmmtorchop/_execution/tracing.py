@@ -41,14 +41,13 @@ def trace_with_forces(
     *,
     symbolic: bool,
     state: Sequence[Elements] = (),
-    rewrite: bool = True,
 ) -> Trace:
     """Make one graph of the energy and its gradient, so that the compiler fuses across both."""
 
     def call(values: Inputs, listed: Pairs | None) -> list[Tensor]:
         return [tensor for tensor in evaluation(model, values, listed)[:4] if tensor is not None]
 
-    return trace_call(call, inputs, pairs, symbolic=symbolic, state=state, rewrite=rewrite)
+    return trace_call(call, inputs, pairs, symbolic=symbolic, state=state)
 
 
 def trace_call(
@@ -58,12 +57,8 @@ def trace_call(
     *,
     symbolic: bool,
     state: Sequence[Elements],
-    rewrite: bool = True,
 ) -> Trace:
-    """Make a graph of what a call's results need. `state` is the tensors that it writes to.
-
-    Without `rewrite`, its matrix products stay as they are.
-    """
+    """Make a graph of what a call's results need. `state` is the tensors that it writes to."""
     count = len(inputs)
     names = inputs.labels() + [PAIRS] * len(pairs or ())
     folding = Folding(names, state)
@@ -82,7 +77,7 @@ def trace_call(
     for view in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
         for node in graph.graph.find_nodes(op="call_function", target=view):
             node.target = torch.ops.aten.reshape.default
-    if rewrite and inputs.positions.is_cuda:
+    if inputs.positions.is_cuda:
         rewrite_products(graph.graph)
     checks_indices = not inputs.positions.is_cuda and check_indices(graph.graph)
     _fold_transfers(graph)
