@@ -1,14 +1,11 @@
 """Rewritten matrix products give what torch's own give."""
 
-from unittest import mock
-
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.fx.passes.shape_prop import ShapeProp
 
-import kernel_checks
 from harness import CUDA, REFERENCE, assert_matches, lattice, points
 from openmmtorchop import _torch_internals
 from openmmtorchop._execution import wide_products
@@ -89,43 +86,28 @@ def test_a_compiled_model_with_each_kind_of_product(where, force_of):
     assert_matches(where.evaluating(force_of(Model(), compile=True), points(128)), Model())
 
 
-def layer(left, right, bias):
-    return torch.addmm(bias, left, right)
-
-
-def errors_of_wide_and_plain(device, rows, depth, columns):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(37, 264, 272), (21, 1288, 16)])
+def test_a_compiled_wide_product_keeps_its_digits(device, rows, depth, columns, monkeypatch):
     """Each output's error is taken against its own row and column, which span 30 decades."""
     left = draw(rows, depth) * torch.logspace(-25, 5, rows)[:, None]
     right = draw(depth, columns, transposed=depth > columns) * torch.logspace(-6, 6, columns)
     left[3] = 0
-    tensors = [each.float().to(device) for each in (left, right, torch.zeros(columns))]
-    mm = torch.mm if device == "cuda" else lambda a, b, **_: a.float() @ b.float()
-    with mock.patch.object(wide_products, "pays", lambda *_: True):
-        graph = rewritten(layer, *tensors)
-    assert "wide_product" in graph.code
-    with mock.patch("torch.mm", mm):
-        results = graph(*tensors), layer(*tensors)
-    exact = layer(*(each.double() for each in tensors))
+    tensors = [each.float().to(device) for each in (torch.zeros(columns), left, right)]
+    monkeypatch.setattr(wide_products, "pays", lambda *_: True)
+    graph = rewritten(lambda a, b, c: [torch.addmm(a, b, c)], *tensors)
+    assert "_half_product" in graph.code
+    graph.graph.set_codegen(torch.fx.graph.CodeGen())
+    graph.recompile()
+    code = _torch_internals.compile_graph(graph, tensors, symbolic=False)
+    if device == "cpu":
+        # Only a GPU has this product.
+        monkeypatch.setattr(torch, "mm", lambda a, b, out_dtype: a.float() @ b.float())
+    (result,) = code(*tensors)
+    error = (result - torch.addmm(*(each.double() for each in tensors))).cpu()
     scale = left.norm(dim=1).clamp(min=1e-99)[:, None] * right.norm(dim=0) / depth**0.5
-    return [((each - exact).cpu() / scale).square().mean().sqrt().item() for each in results]
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-@pytest.mark.parametrize("sizes", [(37, 264, 272), (21, 1288, 16)], ids=str)
-def test_a_wide_product_has_the_precision_of_float32(device, sizes):
-    wide, plain = kernel_checks.on(device, errors_of_wide_and_plain, *sizes)
     # TF32 would give 4e-4.
-    assert wide < 3e-6 and plain < 3e-6
-
-
-def cut_both_ways():
-    from openmmtorchop._execution.wide_kernel import cut
-
-    cut(torch.ones(8, 256), is_left=True), cut(torch.ones(8, 1288), is_left=False)
-
-
-def test_the_kernel_that_cuts_compiles():
-    assert len(kernel_checks.compiled_hashes(cut_both_ways, chips=[90])) == 2
+    assert (error / scale).square().mean().sqrt() < 3e-6
 
 
 @pytest.mark.cuda

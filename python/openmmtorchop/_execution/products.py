@@ -1,7 +1,5 @@
 """Rewrite those matrix products of a traced graph that cuBLAS is slow at."""
 
-import operator
-from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
@@ -10,6 +8,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from . import wide_products
+from .wide_products import Emit
 
 aten = torch.ops.aten
 
@@ -19,8 +18,6 @@ _MAX_OUTPUTS_TO_SPLIT = 2**17
 _MAX_PARTS = 8
 _MIN_PART_DEPTH = 32
 _LARGE_PRIME = 2**31 - 1
-
-Emit = Callable[..., Node]
 
 
 def rewrite_products(graph: torch.fx.Graph) -> None:
@@ -62,7 +59,7 @@ def _product(emit: Emit, left: Node, right: Node) -> Node | None:
 
     is_single = first.dim() == 2 and first.dtype == torch.float32
     if is_single and wide_products.pays(first.device, rows, depth, columns):
-        return _wide(emit, left, right)
+        return wide_products.in_pieces(emit, left, right)
 
     # With too few outputs to fill the GPU, cuBLAS either leaves it idle, or splits the sum and
     # takes another kernel to add up the parts.
@@ -80,12 +77,3 @@ def _product(emit: Emit, left: Node, right: Node) -> Node | None:
     each = reshape(each, [batch] * (first.dim() - 2) + [parts, rows, columns])
     terms = [emit(aten.select.int, each, -3, part) for part in range(parts)]
     return reduce(partial(emit, aten.add.Tensor), terms)
-
-
-def _wide(emit: Emit, left: Node, right: Node) -> Node:
-    """The compiler fuses the scales into whatever reads the product."""
-    right = emit(aten.contiguous.default, emit(aten.t.default, right))
-    results = emit(torch.ops.openmmtorchop.wide_product.default, left, right)
-    product, of_rows, of_columns = (emit(operator.getitem, results, index) for index in range(3))
-    product = emit(aten.mul.Tensor, product, of_columns)
-    return emit(aten.mul.Tensor, product, emit(aten.unsqueeze.default, of_rows, 1))

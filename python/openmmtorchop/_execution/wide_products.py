@@ -1,17 +1,30 @@
-"""Put a large float32 matrix product on the tensor cores, at the precision of float32.
+"""Put a large float32 matrix product on the tensor cores, at nearly the precision of float32.
 
-Each number is cut into two float16 pieces, after its row has been scaled to their range. One
-product of three times the depth then adds up all the terms that are larger than its rounding.
+Each number is cut into two float16 pieces, and its row is scaled to their range. One product of
+three times the depth then adds up all the terms that are larger than float32's rounding.
 """
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.fx import Node
+
+aten = torch.ops.aten
 
 _MIN_ROWS = 1024
 _MIN_WIDTH = 256
 _MIN_TERMS = 2**30
 # cuBLAS has its fast kernels for rows of a multiple of 16 bytes.
 _ALIGNMENT = 8
+
+_FRACTION_BITS = 23
+_DROPPED_BITS = 13
+_EXPONENT_BIAS = 127
+# A row's largest number is brought to between this power of two and the next.
+_TOP_EXPONENT = 14
+
+Emit = Callable[..., Node]
 
 
 def pays(device: torch.device, rows: int, depth: int, columns: int) -> bool:
@@ -26,17 +39,49 @@ def pays(device: torch.device, rows: int, depth: int, columns: int) -> bool:
     )
 
 
-@torch.library.custom_op("openmmtorchop::wide_product", mutates_args=())
-def wide_product(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Give `left @ right.T`, still to be multiplied by the scales of its rows and its columns."""
-    from .wide_kernel import cut
+def in_pieces(emit: Emit, left: Node, right: Node) -> Node:
+    """Add `left @ right` to a graph. The compiler fuses the cuts with the work before them."""
+    high, low, of_rows = _cut(emit, left)
+    # The small terms come first, because tensor cores truncate each sum.
+    left = emit(aten.cat.default, [low, high, high], 1)
+    high, low, of_columns = _cut(emit, emit(aten.t.default, right))
+    right = emit(aten.cat.default, [high, low, high], 1)
+    product = emit(torch.ops.openmmtorchop._half_product.default, left, right)
+    product = emit(aten.mul.Tensor, product, emit(aten.t.default, of_columns))
+    return emit(aten.mul.Tensor, product, of_rows)
 
-    left, row_scales = cut(left, is_left=True)
-    right, column_scales = cut(right, is_left=False)
-    return torch.mm(left, right.T, out_dtype=torch.float32), row_scales, column_scales
+
+def _cut(emit: Emit, matrix: Node) -> tuple[Node, Node, Node]:
+    """Give the high and the low pieces, and the power of two that each row was divided by."""
+
+    def bits_of(numbers: Node) -> Node:
+        return emit(aten.view.dtype, numbers, torch.int32)
+
+    def power_of_two(exponent: Node) -> Node:
+        return emit(aten.view.dtype, emit(aten.__lshift__.Scalar, exponent, _FRACTION_BITS), single)
+
+    single = torch.float32
+    largest = emit(aten.amax.default, emit(aten.abs.default, matrix), [1], True)
+    largest = bits_of(emit(aten.clamp_min.default, largest, 1e-30))
+    exponent = emit(aten.__rshift__.Scalar, largest, _FRACTION_BITS)
+    exponent = emit(aten.sub.Tensor, exponent, _TOP_EXPONENT)
+    inverse = power_of_two(emit(aten.rsub.Scalar, exponent, 2 * _EXPONENT_BIAS))
+    # The compiler would leave out a cast to float16 and back, so the bits are rounded.
+    high = emit(aten.add.Tensor, bits_of(matrix), 1 << (_DROPPED_BITS - 1))
+    high = emit(aten.view.dtype, emit(aten.bitwise_and.Scalar, high, -1 << _DROPPED_BITS), single)
+    # Scaled last, the pieces are written by the kernel that finds the scale.
+    high, low = (
+        emit(aten.to.dtype, emit(aten.mul.Tensor, piece, inverse), torch.float16)
+        for piece in (high, emit(aten.sub.Tensor, matrix, high))
+    )
+    return high, low, power_of_two(exponent)
 
 
-@wide_product.register_fake
-def _(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    rows, columns = left.shape[0], right.shape[0]
-    return left.new_empty(rows, columns), left.new_empty(rows), left.new_empty(columns)
+@torch.library.custom_op("openmmtorchop::_half_product", mutates_args=())
+def _half_product(left: Tensor, right: Tensor) -> Tensor:
+    return torch.mm(left, right.T, out_dtype=torch.float32)
+
+
+@_half_product.register_fake
+def _(left: Tensor, right: Tensor) -> Tensor:
+    return left.new_empty(left.shape[0], right.shape[0], dtype=torch.float32)
