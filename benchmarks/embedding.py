@@ -242,7 +242,8 @@ def dynamics(case: Solvated, options: argparse.Namespace) -> bool:
     if embedded is None or plain is None:
         print("A run has failed.")
         return False
-    print(f"The drift is {abs(embedded / plain):.2f} times the mechanical run's.")
+    ratio = abs(embedded / plain)
+    print(f"The drift is {ratio:.2f} times the mechanical run's, if both exceed their errors.")
     return True
 
 

@@ -326,6 +326,9 @@ class Rerun:
     def __init__(self, device):
         self.mailbox, self.is_open = torch.zeros(1, dtype=torch.int64), True
 
+    def read_mailbox(self):
+        return int(self.mailbox)
+
     def capture(self, run):
         self.replay = run
         run()

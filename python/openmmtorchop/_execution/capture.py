@@ -1,6 +1,7 @@
 """Capture an evaluation as a CUDA graph."""
 
 import contextlib
+import ctypes
 import functools
 import gc
 from collections import defaultdict
@@ -55,6 +56,11 @@ class Graph:
     def mailbox(self) -> torch.Tensor:
         """Where the graph can leave a number for the host to read while it is still running."""
         return self._lane.mailbox
+
+    def read_mailbox(self) -> int:
+        """Wait for a replay on the current stream. torch would make a slower copy."""
+        torch.cuda.current_stream(self._device).synchronize()
+        return ctypes.c_int64.from_address(self.mailbox.data_ptr()).value
 
     def capture(self, run: Callable[[], Outputs]) -> None:
         # Memory that the allocator keeps for one stream serves no other, nor the graph's pool.

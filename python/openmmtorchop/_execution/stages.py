@@ -197,6 +197,6 @@ class Captured(Stage):
         return self.graph.replay()
 
     def checked(self, outputs: Outputs) -> Outputs | None:
-        if self.source.may_outgrow and not self.source.fits(int(self.graph.mailbox)):
+        if self.source.may_outgrow and not self.source.fits(self.graph.read_mailbox()):
             return None
         return outputs.checked()
