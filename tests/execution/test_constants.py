@@ -94,6 +94,19 @@ def test_constants_are_folded_and_follow_an_update(where, force_of, kind):
         force.updateParametersInContext(context)
 
 
+def test_a_float_written_among_integers_leaves_the_others_whole(force_of, traced, monkeypatch):
+    """float32 cannot hold these keys. The other route, torch.compile, would hide a failure."""
+    monkeypatch.delattr(torch, "compile")
+
+    def energy(self, x):
+        keys = self.z + 2**40
+        keys[x[:, 0] > 0.5] = torch.tensor(2.0)
+        return well(x * (keys % 16)[:, None])
+
+    model = Molecule(energy)
+    assert_matches(REFERENCE.evaluating(force_of(model, compile=True), points(8)), model)
+
+
 @pytest.mark.parametrize("read", ["tolist", "numpy"])
 def test_a_subclass_of_tensor_is_read(force_of, traced, monkeypatch, read):
     """The other route, torch.compile, would hide a failure to trace."""

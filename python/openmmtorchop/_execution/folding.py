@@ -226,6 +226,7 @@ def _explain(complaint: str, line: str, causes: Causes) -> str:
 
 def _fill(source: Tensor, mask: Tensor, value: Tensor, accumulate: bool = False) -> Tensor:
     mask = mask.to(source.device, torch.bool)[(..., *[None] * (source.dim() - mask.dim()))]
+    value = value.to(source.dtype)
     return torch.where(mask, source + value if accumulate else value, source)
 
 
