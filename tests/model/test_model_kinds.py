@@ -310,6 +310,18 @@ def test_callers_grad_mode_does_not_matter(route, force_of, mode):
     assert_same(results_of(context), (98, -4 * TWO_POINTS**3))
 
 
+def test_a_model_may_leave_grad_mode_off(force_of):
+    def model(x):
+        energy = (x**4).sum()
+        torch.set_grad_enabled(False)
+        return energy
+
+    with torch.enable_grad():
+        context = REFERENCE.evaluating(force_of(model), TWO_POINTS)
+        for _ in range(2):
+            assert_same(results_of(context), (98, -4 * TWO_POINTS**3))
+
+
 def test_the_force_calls_through_the_dispatcher(force_of):
     force = force_of(well)
     context = REFERENCE.evaluating(force, TWO_POINTS)

@@ -212,7 +212,8 @@ def _descend(energy: Tensor, leaves: list[Tensor]) -> list[Any]:
     """Give minus the gradient for each leaf, or None."""
     if not leaves or not energy.requires_grad:
         return [None] * len(leaves)
-    with torch.autograd.set_multithreading_enabled(False):
+    # The model may have left grad mode off.
+    with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
         # A seed of -1 saves a kernel, but has torch import SymPy, which a short job would notice.
         if not torch.compiler.is_compiling():
             return list(torch.autograd.grad(-energy, leaves, allow_unused=True))
