@@ -1,6 +1,7 @@
 """Launch Triton kernels, or compile them side by side beforehand. This imports Triton."""
 
 import contextlib
+import gc
 import os
 import threading
 from collections.abc import Callable, Hashable, Iterator
@@ -51,7 +52,8 @@ def compiling(device: torch.device) -> Iterator[Callable[..., None]]:
         arguments = tuple(x.dtype if isinstance(x, Tensor) else x for x in arguments)
         # Triton makes these on first use, with no lock. A kernel's hash also depends on which of
         # its callees were hashed before it, so in another order it would miss the cache on disk.
-        _ = triton_key(), function.cache_key, function.device_caches[device.index]
+        with _parsing():
+            _ = triton_key(), function.cache_key, function.device_caches[device.index]
         key = function, *map(_variant, function.params, arguments), *options.items()
         if key not in started:
             started.add(key)
@@ -75,6 +77,18 @@ def compiling(device: torch.device) -> Iterator[Callable[..., None]]:
         pool.shutdown()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+@contextlib.contextmanager
+def _parsing() -> Iterator[None]:
+    """Python 3.11.7 fails in `ast.parse` if a collection lets another thread parse meanwhile."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def _variant(parameter: Any, value: Any) -> Any:
