@@ -20,6 +20,8 @@ from harness import (
     well,
 )
 from openmmtorchop import PerformanceWarning
+from openmmtorchop._execution.tracing import trace_call
+from openmmtorchop._model.inputs import Inputs
 
 NUMBERS = [8, 1, 1, 6, 1, 8, 7, 1]
 
@@ -284,3 +286,20 @@ def test_constants_inside_a_transform(force_of, traced, monkeypatch, transform):
         return well(transform(lambda y: (y**3).sum() * z.tolist()[0])(x))
 
     assert_matches(REFERENCE.evaluating(force_of(model, compile=True), points(8)), model)
+
+
+def test_no_written_number_is_copied_from_the_host_in_a_step():
+    """The device "meta" stands in for a GPU."""
+
+    def call(inputs, _):
+        x = inputs.positions.detach().requires_grad_()
+        table = x.clone()
+        # On a GPU, this is what `table[index] = 2` comes to.
+        for index in (x > 0.9, x[:2, 0].long()):
+            table.index_put_((index,), torch.tensor(2.0))
+        return list(torch.autograd.grad(well(table), x))
+
+    inputs = Inputs(*(torch.zeros(8, 3, device="meta") for _ in Inputs._fields))
+    trace = trace_call(call, inputs, None, symbolic=False, state=())
+    assert "cpu" not in trace.graph.code
+    assert {weight.device.type for weight in trace.weights} == {"meta"}

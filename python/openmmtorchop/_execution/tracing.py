@@ -103,6 +103,10 @@ def _fold_transfers(module: torch.fx.GraphModule) -> None:
     graph, aten = module.graph, torch.ops.aten
     copies = (aten.lift_fresh_copy.default, aten._to_copy.default, aten.detach.default)
     constants = {n: operator.attrgetter(n.target)(module) for n in graph.find_nodes(op="get_attr")}
+    # Autograd makes one of these on the host for each `x[mask] = number`.
+    for node in graph.find_nodes(op="call_function", target=aten.zeros.default):
+        if not node.args[0]:
+            constants[node] = aten.zeros.default(*node.args, **node.kwargs)
     for node in list(graph.nodes):
         # A source with a second user may have been written to.
         source: Any = node.args[0] if node.target in copies else None
