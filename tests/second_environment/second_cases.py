@@ -39,7 +39,8 @@ def assert_replays(name, calculator):
     moved = POSITIONS + np.random.default_rng(0).normal(0, 0.05, POSITIONS.shape)
     context.setPositions(0.1 * moved)
     expected = calculate(calculator, NUMBERS, moved, SMALL)
-    checks.assert_same(checks.energy_and_forces(context), expected, 3e-4)
+    # Both sides are in float32, and a GPU adds in an order that varies.
+    checks.assert_same(checks.energy_and_forces(context), expected, 3e-4 + 2e-6 * abs(expected[0]))
     checks.assert_replayed(force, context)
 
 
