@@ -1,7 +1,6 @@
 """Launch Triton kernels, or compile them side by side beforehand. This imports Triton."""
 
 import contextlib
-import gc
 import os
 import threading
 from collections.abc import Callable, Hashable, Iterator
@@ -11,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from triton.runtime.cache import triton_key
+
+from openmmtorchop._host_memory import no_collections
 
 
 class _Thread(threading.local):
@@ -52,7 +53,8 @@ def compiling(device: torch.device) -> Iterator[Callable[..., None]]:
         arguments = tuple(x.dtype if isinstance(x, Tensor) else x for x in arguments)
         # Triton makes these on first use, with no lock. A kernel's hash also depends on which of
         # its callees were hashed before it, so in another order it would miss the cache on disk.
-        with _parsing():
+        # Python 3.11.7 fails in `ast.parse` if a collection lets another thread parse meanwhile.
+        with no_collections():
             _ = triton_key(), function.cache_key, function.device_caches[device.index]
         key = function, *map(_variant, function.params, arguments), *options.items()
         if key not in started:
@@ -77,18 +79,6 @@ def compiling(device: torch.device) -> Iterator[Callable[..., None]]:
         pool.shutdown()
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-@contextlib.contextmanager
-def _parsing() -> Iterator[None]:
-    """Python 3.11.7 fails in `ast.parse` if a collection lets another thread parse meanwhile."""
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_collecting:
-            gc.enable()
 
 
 def _variant(parameter: Any, value: Any) -> Any:

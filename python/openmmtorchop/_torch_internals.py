@@ -258,6 +258,12 @@ def seen_as_compiling() -> contextlib.AbstractContextManager[Any]:
     return mock.patch.object(compiler, "_is_compiling_flag", True)
 
 
+def compiler_settings(threads: int) -> dict[str, Any]:
+    """Give inductor's options for code that runs on so many threads where it runs on the CPU."""
+    # On a GPU, torch 2.11 can read a padded buffer with strides that it has since changed.
+    return {"cpp.threads": threads, "comprehensive_padding": False}
+
+
 def compile_graph(
     graph: torch.fx.GraphModule, inputs: list[torch.Tensor], *, symbolic: bool
 ) -> Callable[..., Any]:
@@ -265,9 +271,7 @@ def compile_graph(
     # Code that is left to follow the thread count overruns its buffers when the count rises. A
     # subgraph's indices are unchecked, and on several threads a bad one would end the process.
     has_subgraphs = bool(graph.graph.find_nodes(op="get_attr"))
-    settings: dict[str, Any] = {"cpp.threads": 1 if has_subgraphs else torch.get_num_threads()}
-    # On a GPU, torch 2.11 can read a padded buffer with strides that it has since changed.
-    settings["comprehensive_padding"] = False
+    settings = compiler_settings(1 if has_subgraphs else torch.get_num_threads())
     if symbolic:
         return torch.compile(graph, fullgraph=True, dynamic=False, options=settings)
     # With fixed shapes dynamo has nothing to add, and would take seconds at every start.

@@ -3,13 +3,13 @@
 import contextlib
 import ctypes
 import functools
-import gc
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 import torch
 
 from openmmtorchop import _torch_internals as internals
+from openmmtorchop._host_memory import no_collections
 from openmmtorchop._model.outputs import Outputs
 from openmmtorchop._quiet import quiet
 
@@ -102,20 +102,15 @@ def _capturing(graph: torch.cuda.CUDAGraph, device: torch.device) -> Iterator[No
     """Like `torch.cuda.graph`, but it disturbs no other thread and leaves CUDA usable on error."""
     pool = torch.cuda.graph_pool_handle()
     # Collecting a Context would free device memory, which is not allowed during a capture.
-    was_collecting = gc.isenabled()
-    graph.capture_begin(pool=pool, capture_error_mode="thread_local")
-    gc.disable()
-    try:
-        yield
-    except BaseException:
-        with contextlib.suppress(RuntimeError):
-            _end_capture(graph, device, pool)
-        raise
-    else:
+    with no_collections():
+        graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+        try:
+            yield
+        except BaseException:
+            with contextlib.suppress(RuntimeError):
+                _end_capture(graph, device, pool)
+            raise
         _end_capture(graph, device, pool)
-    finally:
-        if was_collecting:
-            gc.enable()
 
 
 def _end_capture(graph: torch.cuda.CUDAGraph, device: torch.device, pool: object) -> None:

@@ -197,7 +197,7 @@ def _compile_energy(job: _Job) -> Form:
     # Dynamo limits how often one code object is compiled, so each model gets one of its own.
     entry = types.FunctionType(_call.__code__.replace(), {"__builtins__": __builtins__})
     # On several threads, an index out of range would end the process.
-    options: dict[str, Any] = {} if inputs.positions.is_cuda else {"cpp.threads": 1}
+    options = internals.compiler_settings(threads=1)
     settings: dict[str, Any] = {"options": options} if build else {"backend": "eager"}
     compiled = torch.compile(entry, fullgraph=True, dynamic=False, **settings)
     forward = partial(compiled, evaluation.forward)

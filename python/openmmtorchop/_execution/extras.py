@@ -16,6 +16,7 @@ from functools import partial
 import torch
 
 from openmmtorchop._errors import ModelError, is_interrupt, summarize
+from openmmtorchop._host_memory import no_full_collections
 from openmmtorchop._model.inputs import NEIGHBORS, Inputs
 from openmmtorchop._model.outputs import Extras, extra_outputs
 from openmmtorchop._model.reach import Reach
@@ -29,7 +30,6 @@ from .comparison import NUDGE_NM
 from .compilation import CompileError
 from .extras_comparison import difference, why_not_plain
 from .extras_tracing import compile_extras
-from .host_memory import no_full_collections
 from .placed_model import PlacedModel
 from .stages import Captured, Fused, Recording, Stage, Static
 

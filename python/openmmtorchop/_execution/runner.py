@@ -9,6 +9,7 @@ import torch
 
 from openmmtorchop import _torch_internals as internals
 from openmmtorchop._errors import ModelError, PerformanceWarning
+from openmmtorchop._host_memory import keep_freed_memory, no_full_collections
 from openmmtorchop._model.evaluation import Evaluation
 from openmmtorchop._model.inputs import Inputs
 from openmmtorchop._model.outputs import Extras, Outputs
@@ -20,7 +21,6 @@ from . import preparation, review
 from .capture import Graph, preparation_lock
 from .carryover import spell
 from .extras import Reader
-from .host_memory import keep_freed_memory, no_full_collections
 from .patience import Patience
 from .placed_model import PlacedModel
 from .review import Verdict

@@ -157,13 +157,15 @@ class Recording(Stage):
             terms.append(penalty)
         if not terms:
             return form.run(inputs, pairs)
-        torch.add(terms[0].reshape(1), terms[1] if terms[1:] else 0, out=self.graph.mailbox)
+        first, second = terms[0], terms[1] if len(terms) == 2 else 0
+        # One kernel both adds and writes to the host.
+        torch.add(first.reshape(1), second, out=self.graph.mailbox)
         states = [tensor.owner.data for tensor in self.source.probes.carryover.tensors]
         before = [state.clone() for state in states]
         outputs = form.run(inputs, pairs)
         # A replay whose list overflows is done again, and so must not count.
         for state, old in zip(states, before, strict=True):
-            state.copy_(torch.where(sum(terms[1:], terms[0]) <= capacity, state, old))
+            state.copy_(torch.where(first + second <= capacity, state, old))
         return outputs
 
 

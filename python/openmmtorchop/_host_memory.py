@@ -1,4 +1,4 @@
-"""Spare a model the cost of the host's memory management."""
+"""Keep the host's memory management out of a model's way."""
 
 import contextlib
 import gc
@@ -25,3 +25,15 @@ def no_full_collections() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*thresholds)
+
+
+@contextlib.contextmanager
+def no_collections() -> Iterator[None]:
+    """Pause the garbage collector, which would run finalizers at any allocation."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()
