@@ -2,9 +2,14 @@
 
 import contextlib
 import gc
+import threading
 from collections.abc import Iterator
 
 import numpy as np
+
+_pause_lock = threading.RLock()
+# For each pause under way in any thread, whether the collector was on as it began.
+_pauses: list[bool] = []
 
 
 def keep_freed_memory() -> None:
@@ -30,10 +35,13 @@ def no_full_collections() -> Iterator[None]:
 @contextlib.contextmanager
 def no_collections() -> Iterator[None]:
     """Pause the garbage collector, which would run finalizers at any allocation."""
-    was_collecting = gc.isenabled()
-    gc.disable()
+    with _pause_lock:
+        _pauses.append(gc.isenabled())
+        gc.disable()
     try:
         yield
     finally:
-        if was_collecting:
-            gc.enable()
+        # The last pause to end takes what the first one found, whichever thread's that was.
+        with _pause_lock:
+            if _pauses.pop():
+                gc.enable()
