@@ -227,6 +227,7 @@ def test_they_are_saved_and_copied_exactly(force_of):
         ("kinds", [0, 0.5, 0, 0], "added with integers, but row 1"),
         ("kinds", [2**53 + 1], "2\\^53"),
         ("held", [0, 2, 0, 0], "added with booleans"),
+        (0, [0], "goes by its name, not by 0"),
         ("site", [0], "unknown per-particle parameter 'site'; the force has 'sites', 'kinds'"),
     ],
 )

@@ -194,6 +194,11 @@ class TorchOpForce(openmm.Force):  # type: ignore[misc]
         self._check_unit(name, largest)
 
     def _per_particle(self, name: str) -> Any:
+        if not isinstance(name, str):
+            raise TypeError(
+                f"a per-particle parameter goes by its name, not by {name!r}. "
+                "getPerParticleParameterName gives the name for an index"
+            )
         return self._cpp.getPerParticleParameter(self._cpp.getPerParticleParameterIndex(name))
 
     def setEnvironment(self, particles: Iterable[int], charges: Any, cutoff: Any) -> None:
