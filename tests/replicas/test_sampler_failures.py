@@ -61,6 +61,18 @@ def test_a_replica_that_fails_loses_nothing(threaded, on_springs, fault):
     np.testing.assert_allclose(energies_in(sampler), expected_energies(sampler), rtol=1e-4)
 
 
+def test_a_replica_that_fails_as_its_context_is_made_is_named(on_springs):
+    def model(x, lam):
+        return springs(x, lam) + (6 - x.abs().max()).sqrt() * 0
+
+    sampler = ReplicaExchangeSampler(LADDER, on_springs(model=model), 4, contextsPerDevice=2)
+    sampler.simulation.context.setPositions(points(2) + 10)
+    sampler.replicaConformation[1] = sampler.simulation.context.getState(positions=True)
+    with pytest.raises(openmm.OpenMMException, match=r"finite|NaN") as caught:
+        sampler.simulate(1)
+    assert "trying it on replica 1" in caught.value.__notes__[0]
+
+
 def test_an_energy_that_is_not_a_number_is_not_exchanged():
     force = external("x^2 + sqrt(0.9 - lam)", 2)
     force.addGlobalParameter("lam", 0)

@@ -109,7 +109,8 @@ class Team:
             except Exception as error:
                 error.add_note(
                     f"This was while making Context {number + 1} of {len(places)} for the "
-                    "replicas. If memory ran out, pass a lower contextsPerDevice."
+                    f"replicas, and trying it on replica {number} in the first and the last state. "
+                    "If memory ran out, pass a lower contextsPerDevice."
                 )
                 raise
         return workers
