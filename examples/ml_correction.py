@@ -40,6 +40,16 @@ FEWEST_ITERATIONS = 10
 LEAST_OVERLAP = 0.03
 
 
+class Samples(NamedTuple):
+    """Energies over kT as [iteration, replica, window], and each replica's window at the time."""
+
+    energies: NDArray[np.float64]
+    windows: NDArray[np.int64]
+
+    def first(self, iterations: int) -> Samples:
+        return Samples(self.energies[:iterations], self.windows[:iterations])
+
+
 class Estimate(NamedTuple):
     """The free energy from MM to ML and its standard error, in kJ/mol."""
 
@@ -103,39 +113,57 @@ def sample(folder: Path, options: argparse.Namespace) -> None:
     sampler.simulate(options.iterations - first)
 
 
-def read_samples(folder: Path) -> NDArray[np.float64]:
-    """Return energies over kT, as [iteration, replica, window]. The pressure's term cancels."""
+def read_samples(folder: Path) -> Samples:
+    """Read a leg's reports. The energies lack the pressure's term, which cancels."""
     rows = np.loadtxt(folder / "samples" / "energy.csv", delimiter=",", ndmin=2)
-    windows = round(rows.shape[1] ** 0.5)
-    return rows.reshape(-1, windows, windows)
+    log = np.loadtxt(folder / "samples" / "log.csv", np.int64, delimiter=",", skiprows=1, ndmin=2)
+    count = round(rows.shape[1] ** 0.5)
+    return Samples(rows.reshape(-1, count, count), log[:, -count:])
 
 
-def estimate(energies: NDArray[np.float64]) -> Estimate:
+def solve(energies: NDArray[np.float64], windows: NDArray[np.int64]) -> pymbar.MBAR:
+    count = energies.shape[-1]
+    # MBAR needs the number of samples from each window, and not which they are.
+    drawn = np.bincount(windows.ravel(), minlength=count)
+    return pymbar.MBAR(energies.reshape(-1, count).T, drawn, solver_protocol="robust")
+
+
+def error_between_replicas(energies: NDArray[np.float64], windows: NDArray[np.int64]) -> float:
+    """Return the jackknife's standard error over kT, from leaving out each replica in turn.
+
+    A replica can stay in one conformation for longer than the run. That shows as no correlation in
+    time, so MBAR's own error misses it.
+    """
+    count = windows.shape[1]
+    fits = [solve(np.delete(energies, i, 1), np.delete(windows, i, 1)).f_k for i in range(count)]
+    return float(np.sqrt((count - 1) * np.var([fit[-1] - fit[0] for fit in fits])))
+
+
+def estimate(samples: Samples) -> Estimate:
     """Run MBAR on the iterations that are past equilibration and independent of each other."""
     # MBAR converges badly on the half a million kT between the ends, so that is added afterwards.
-    energies = energies - energies[..., :1]
+    energies = samples.energies - samples.energies[..., :1]
     offsets = energies.mean((0, 1))
     energies -= offsets
     series = energies[..., -1].sum(1)
     first, inefficiency, _ = pymbar.timeseries.detect_equilibration(series)
-    kept = energies[first:][
-        pymbar.timeseries.subsample_correlated_data(series[first:], g=inefficiency)
-    ]
-    # Each iteration has one sample of each window. MBAR need not know which.
-    windows = len(offsets)
-    mbar = pymbar.MBAR(kept.reshape(-1, windows).T, [len(kept)] * windows, solver_protocol="robust")
+    kept = pymbar.timeseries.subsample_correlated_data(series[first:], g=inefficiency)
+    energies, windows = energies[first:][kept], samples.windows[first:][kept]
+    mbar = solve(energies, windows)
     result = mbar.compute_free_energy_differences()
-    value, error = result["Delta_f"][0, -1] + offsets[-1], result["dDelta_f"][0, -1]
+    value = result["Delta_f"][0, -1] + offsets[-1]
+    error = max(result["dDelta_f"][0, -1], error_between_replicas(energies, windows))
     overlap = np.diag(mbar.compute_overlap()["matrix"], 1).min()
     return Estimate(KT * value, KT * error, len(kept), overlap)
 
 
-def plot_convergence(legs: dict[str, NDArray[np.float64]], path: Path) -> None:
+def plot_convergence(legs: dict[str, Samples], path: Path) -> None:
     """Draw the correction from ever more of the run. It has converged where it is level."""
-    total = min(map(len, legs.values()))
+    total = min(len(leg.energies) for leg in legs.values())
     counts = np.unique(np.linspace(max(FEWEST_ITERATIONS, total / 10), total, 10).astype(int))
     water, vacuum = (
-        np.array([estimate(legs[name][:count]) for count in counts]) for name in ("water", "vacuum")
+        np.array([estimate(legs[name].first(count)) for count in counts])
+        for name in ("water", "vacuum")
     )
     values, errors = water[:, 0] - vacuum[:, 0], np.hypot(water[:, 1], vacuum[:, 1])
     figure = Figure(figsize=(6, 4), layout="constrained")
@@ -182,7 +210,7 @@ def main() -> None:
         sample(options.output / name, options)
         legs[name] = read_samples(options.output / name)
 
-    water, vacuum = results = [estimate(energies) for energies in legs.values()]
+    water, vacuum = results = [estimate(samples) for samples in legs.values()]
     for name, leg in zip(legs, results, strict=True):
         print(
             f"MM to ML in {name}: {leg.value:.2f} +- {leg.error:.2f} kJ/mol, from "

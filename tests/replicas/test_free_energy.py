@@ -97,12 +97,38 @@ def test_both_samplers_find_the_known_correction(example, platform, tmp_path, mo
 
 def test_the_error_allows_for_samples_that_repeat(example):
     """Three springs that stiffen fourfold change the free energy by 3/2 kT ln 4."""
-    stiffness = np.array([1.0, 2.0, 4.0])
-    squares = np.random.default_rng(0).chisquare(3, (100, 3)) / stiffness
+    stiffness, generator = np.array([1.0, 2.0, 4.0]), np.random.default_rng(0)
+    windows = generator.permuted(np.tile(np.arange(3), (100, 1)), axis=1)
+    squares = generator.chisquare(3, (100, 3)) / stiffness[windows]
     energies = 0.5 * squares[..., None] * stiffness
-    once, repeated = example.estimate(energies), example.estimate(energies.repeat(5, 0))
+    once = example.estimate(example.Samples(energies, windows))
+    repeated = example.estimate(example.Samples(energies.repeat(5, 0), windows.repeat(5, 0)))
     assert once.value == pytest.approx(1.5 * KT * math.log(4), abs=3 * once.error)
     assert repeated.error == pytest.approx(once.error, rel=0.3)
+
+
+def exchange_stuck_replicas(generator, count=6, iterations=60):
+    """Sample x^2 / 2 + lambda (x + shift), where each replica keeps a random shift throughout."""
+    lambdas, shifts = np.linspace(0, 1, count), generator.normal(size=count)
+    now, energies, windows = np.arange(count), [], []
+    for _ in range(iterations):
+        x = generator.normal(-lambdas[now])
+        u = (x**2 / 2)[:, None] + np.outer(x + shifts, lambdas)
+        energies.append(u)
+        windows.append(now.copy())
+        for i, j in generator.integers(count, size=(count**2, 2)):
+            change = u[i, now[j]] + u[j, now[i]] - u[i, now[i]] - u[j, now[j]]
+            if generator.exponential() > change:
+                now[[i, j]] = now[[j, i]]
+    return np.array(energies), np.array(windows)
+
+
+def test_the_error_allows_for_replicas_that_keep_their_conformation(example):
+    """The error is as large as the scatter between independent runs."""
+    generator = np.random.default_rng(0)
+    runs = [example.Samples(*exchange_stuck_replicas(generator)) for _ in range(40)]
+    values, errors = np.array([example.estimate(run)[:2] for run in runs]).T
+    assert errors.mean() == pytest.approx(values.std(ddof=1), rel=0.3)
 
 
 @pytest.mark.parametrize("platform", PLATFORMS)
