@@ -1,6 +1,7 @@
 """The benchmark suite runs, and refuses to time wrong forces. No test looks at a speed."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ import pytest
 
 import contest
 import embedding
+import embedding_dynamics
 import many_molecules
 import outputs
 import report
@@ -20,6 +22,7 @@ import startup
 import suite
 import targets
 import worker
+from ani_dynamics import Run
 from cases import CASES, NAME
 from openmmtorchop import unregister
 
@@ -120,9 +123,23 @@ def test_a_read_is_timed_beside_a_step_and_held_against_eager(traced, caplog, ke
 )
 def test_embedding_agrees_with_its_peer_and_runs(part, line, capsys):
     options = "--small --glycines 0 --box-size 1.5 --cutoff 0.7 --iterations 5 --steps 1"
-    options += " --rounds 1 --npt-ps 0.002 --nve-ps 0.005 --platform CPU"
+    options += " --rounds 1 --npt-ps 0.002 --nve-ps 0.005 --runs 2 --platform CPU"
     assert embedding.main([part, *options.split()]) == 0
     assert line in capsys.readouterr().out
+
+
+def test_the_ratio_of_drifts_has_the_error_of_its_scatter():
+    random, times = np.random.default_rng(0), np.arange(200.0)
+
+    def walks(slope):
+        energies = -1e6 + slope * times + random.normal(size=(16, 200)).cumsum(1)
+        return embedding_dynamics.drift_of([Run(times, each, times, 1) for each in energies])
+
+    lines = [embedding_dynamics.describe_ratio(walks(0.6), walks(0.3)) for _ in range(100)]
+    ratios, errors = np.array([re.findall(r"\d\.\d+", line) for line in lines], float).T
+    assert ratios.mean() == pytest.approx(2, abs=0.05)
+    assert errors.mean() == pytest.approx(ratios.std(), rel=0.25)
+    assert "no ratio" in embedding_dynamics.describe_ratio(walks(0.6), walks(0))
 
 
 @pytest.mark.models
