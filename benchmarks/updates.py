@@ -1,6 +1,6 @@
 """Time a change of per-particle values, until they are on the model's device.
 
-python benchmarks/updates.py [--platform NAME] [--particles N]
+python benchmarks/updates.py [--platform NAME] [--particles N] [--width N]
 """
 
 import argparse
@@ -18,20 +18,20 @@ from openmmtorchop import TorchOpForce, register
 class Restraint(torch.nn.Module):
     """An update also looks for changes in the model, so this one has weights."""
 
-    def __init__(self) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        layers = torch.nn.Linear(3, 128), torch.nn.SiLU(), torch.nn.Linear(128, 128)
+        layers = torch.nn.Linear(3, width), torch.nn.SiLU(), torch.nn.Linear(width, width)
         self.network = torch.nn.Sequential(*layers)
 
     def forward(self, positions: Tensor, sites: Tensor) -> Tensor:
         return self.network(positions - sites).square().sum()
 
 
-def measure(platform: str, particles: int, updates: int = 300) -> float:
+def measure(platform: str, particles: int, width: int = 128, updates: int = 300) -> float:
     """Give the median time in µs, with a step between two updates."""
     random = np.random.default_rng(0)
     force = TorchOpForce("restraint")
-    register(force, Restraint())
+    register(force, Restraint(width))
     force.addPerParticleParameter("sites", np.zeros((particles, 3)))
     system = openmm.System()
     for _ in range(particles):
@@ -57,5 +57,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--platform", default="CUDA" if torch.cuda.is_available() else "CPU")
     parser.add_argument("--particles", type=int, default=1000)
+    parser.add_argument("--width", type=int, default=128, help="the weights are about its square")
     options = parser.parse_args()
-    print(f"{measure(options.platform, options.particles):.0f} µs for an update")
+    print(f"{measure(options.platform, options.particles, options.width):.0f} µs for an update")
