@@ -89,6 +89,20 @@ def test_derivatives_through_nesting(backend, force_of):
         assert state.getEnergyParameterDerivatives()["lam"] == pytest.approx(10.5)
 
 
+def test_a_derivative_within_an_alchemical_transfer_draws_a_warning(route, force_of):
+    inner = force_of(lambda x, lam: lam * well(x), parameters={"lam": 0.5})
+    inner.addEnergyParameterDerivative("lam")
+    transfer = openmm.ATMForce("(u0 + u1) / 2")
+    transfer.addForce(inner)
+    for _ in TWO_POINTS:
+        transfer.addParticle(openmm.Vec3(0, 0, 0))
+    with pytest.warns(UserWarning, match=r"within an ATMForce.*\['lam'\] lack"):
+        context = route.evaluating(transfer, TWO_POINTS)
+    state = context.getState(energy=True, parameterDerivatives=True)
+    assert state.getPotentialEnergy()._value == pytest.approx(7)
+    assert not any(state.getEnergyParameterDerivatives().values())
+
+
 def test_alchemical_transfer(backend, force_of):
     """The model sees both the plain and the displaced positions, as a built-in force does."""
     results = []

@@ -21,7 +21,7 @@ from openmmtorchop import _native
 from openmmtorchop._errors import take_interrupt
 from openmmtorchop._quiet import quiet
 
-from . import host, periodicity, quantities, signals
+from . import host, lost_derivatives, periodicity, quantities, signals
 from .force import TorchOpForce
 from .xml import check_structure
 
@@ -97,6 +97,7 @@ def _building(method: _Method) -> _Method:
             context._torchop_contents = contents_of(system)
         if _holds_force(system):
             periodicity.check(context)
+            lost_derivatives.check(context.getSystem())
 
     return call
 
