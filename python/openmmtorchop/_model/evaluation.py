@@ -55,7 +55,10 @@ class Evaluation:
             raise ModelError(
                 "the force has an environment, but the model has no argument 'environment'"
             )
-        if unused := [c.name for c in layout.per_particle if not self._call.takes(c.name)]:
+        # A wrapper of ours takes any keyword, and knows which of them its model takes.
+        takes = getattr(type(potential.model), "_torchop_takes", lambda model, name: True)
+        names = [column.name for column in layout.per_particle]
+        if unused := [n for n in names if not (self._call.takes(n) and takes(potential.model, n))]:
             message = f"The model has no argument for the per-particle parameters {unused}."
             warnings.warn(message, stacklevel=1)
 

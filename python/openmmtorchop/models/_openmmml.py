@@ -41,12 +41,15 @@ from ._mace.loading import load_foundation_model, load_mace
 from ._makers import calling_makers, import_makers
 from ._mixing import electrostatic, interpolation
 from ._mixing.mechanical import embed_mechanically, forces_left_whole
+from ._mixing.region import region_of
 from ._molecules import several
 from ._torchmdnet import adapter as _torchmdnet
 
 _PREFIX = "torchop-"
 # An embedding passes its own keywords on to the potential.
 _EMBEDDING_KEYWORDS = ("mlLongRange", "linkAtomDistances", *electrostatic.KEYWORDS)
+# OpenMM-ML acts on these itself, so a potential cannot hold defaults for them.
+_MIXING_KEYWORDS = ("embedding", "forceGroup", "interpolate", "removeConstraints", "returnInfo")
 _TOTALS = {"charge": 0, "multiplicity": 1}
 _ANI = {"ani1x": "ANI1x", "ani1ccx": "ANI1ccx", "ani2x": "ANI2x"}
 _CALLERS = ("openmmml", "openmmtorchop", "_openmmtorchop_entry")
@@ -113,6 +116,7 @@ class _Potential:
         returnInfo: bool = False,
         **args: Any,
     ) -> Any:
+        atoms = region_of(atoms, system)
         is_electrostatic = embedding == electrostatic.NAME
         is_scaled = interpolation.asks_for_scaling(interpolate)
         is_scaled |= is_electrostatic and bool(interpolate)
@@ -189,6 +193,10 @@ class _Potential:
         for keyword in sorted(set(args) - set(known)):
             if keyword in _TOTALS:
                 self._if_used(keyword, args[keyword], lambda: False)
+            elif keyword in _MIXING_KEYWORDS:
+                _warn(
+                    f"{keyword}={args[keyword]!r} has no effect here. Pass it to createMixedSystem."
+                )
             elif close := difflib.get_close_matches(keyword, known, 1, 0.8):
                 raise TypeError(f"{self.name} has no keyword {keyword!r}. Use {close[0]!r}.")
             else:

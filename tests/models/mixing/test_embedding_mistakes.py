@@ -1,6 +1,7 @@
 """Charges, settings and force fields that the embedding has to refuse or to warn of."""
 
 import math
+import warnings
 
 import numpy as np
 import openmm
@@ -10,7 +11,7 @@ from openmm import unit
 
 from embedding_cases import EMBEDDED, coupling_of, fixed, flowing, in_droplet, point_charges
 from harness import REFERENCE, assert_same, points, results_of
-from mixing_cases import forces_of, solvated, springs
+from mixing_cases import AMBER, forces_of, peptide, solvated, springs
 
 pytestmark = [
     pytest.mark.models,
@@ -116,3 +117,46 @@ def test_other_mistakes():
         case.mixed("ani2x", **EMBEDDED)
     with pytest.warns(UserWarning, match="inductionScale=0.5 has no effect without embedding="):
         case.mixed(model=springs, inductionScale=0.5)
+
+
+@pytest.mark.parametrize("keywords", [{}, {"interpolate": "scaled"}, EMBEDDED], ids=str)
+@pytest.mark.parametrize("kind", [torch.tensor, np.array, tuple])
+def test_atoms_in_any_container(kind, keywords):
+    case = peptide(AMBER)
+    systems = [
+        each.mixed(model=springs, **keywords)
+        for each in (case, case._replace(atoms=kind(case.atoms)))
+    ]
+    expected, found = map(openmm.XmlSerializer.serialize, systems)
+    assert found == expected
+
+
+def test_atoms_that_cannot_be_read():
+    case = solvated()
+    for atoms, kind, message in [
+        (torch.tensor(case.atoms), TypeError, r"Tensor.*constraints.*tolist\(\)"),
+        (list(case.topology.atoms())[:22], TypeError, r"<Atom 0 .*each atom\.index"),
+        ([0, 1, 10**6], ValueError, "hold 1000000, but the System has particles 0 to"),
+        ([-1], ValueError, "hold -1, but"),
+    ]:
+        with pytest.raises(kind, match=message):
+            case._replace(atoms=atoms).mixed(model=springs)
+
+
+def test_a_mixing_keyword_that_is_given_to_the_potential():
+    from openmmml import MLPotential
+
+    with pytest.warns(UserWarning, match="no effect here. Pass it to createMixedSystem"):
+        MLPotential("torchop-ani2x", **EMBEDDED)
+
+
+@pytest.mark.parametrize(("name", "unused"), [("sites", []), ("site", ["['site']."])])
+def test_a_per_particle_parameter_that_an_embedded_model_lacks(name, unused):
+    case = solvated()
+    system = case.mixed(model=lambda x, sites=None: flowing(x), **EMBEDDED)
+    system.getForces()[-1].addPerParticleParameter(name, np.ones(22))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        results_of(case.context(system, REFERENCE))
+    messages = [str(each.message) for each in caught]
+    assert [text.split()[-1] for text in messages if "per-particle" in text] == unused

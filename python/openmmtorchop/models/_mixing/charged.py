@@ -117,6 +117,13 @@ class Embedded(nn.Module):
             outputs["forces"] = outputs["forces"] - slope
         return outputs | {"static_energy": static, "induction_energy": induction}
 
+    def _torchop_takes(self, name: str) -> bool:
+        """Tell whether a value of this name reaches the coupling or the model."""
+        signature = read_signature(self.model)
+        arguments = (*read_signature(self).arguments[1:], *signature.arguments[1:])
+        is_named = any(argument.name == name for argument in arguments)
+        return is_named or self.positional or signature.takes_any_keyword
+
     def _call(
         self, positions: Tensor, values: dict[str, Any], dtype: torch.dtype
     ) -> dict[str, Any]:
