@@ -200,7 +200,7 @@ def main() -> None:
     options, legs = parse_options(), {}
     record = options.output / "options.txt"
     fixed = f"--model {options.model} --box-size {options.box_size} --windows {options.windows}"
-    if not record.exists():
+    if not (record.exists() and (options.output / "water/samples/checkpoint_0.xml").exists()):
         for name in ("water", "vacuum"):
             build(options.output / name, name == "water", options)
         record.write_text(fixed)

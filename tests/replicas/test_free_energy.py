@@ -141,6 +141,10 @@ def test_it_runs_and_continues_with_trained_ani(platform, tmp_path):
         def run(more):
             sys.argv[1:] = {arguments!r}.split() + more.split()
             runpy.run_module("ml_correction", run_name="__main__")
+        try:
+            run("--box-size 1.5")
+        except Exception as error:
+            print(error)
         run("--windows 2 --iterations 10")
         os.remove("ani1x.pt")
         run("--windows 2 --iterations 12")
@@ -158,6 +162,6 @@ def test_it_runs_and_continues_with_trained_ani(platform, tmp_path):
     corrections = np.array(re.findall(r"hydration free energy: (\S+)", output), dtype=float)
     np.testing.assert_allclose(corrections, legs[:, 0] - legs[:, 1], atol=0.02)
     assert np.abs(corrections).max() < 100
-    assert "too little to trust" in output
+    assert "cutoff" in output and "too little to trust" in output
     assert "--windows 2. Pass that" in output
     assert (tmp_path / "ml_correction/convergence.png").read_bytes().startswith(b"\x89PNG")
